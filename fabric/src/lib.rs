@@ -1,0 +1,11 @@
+//! Memory that drives and NICs move bytes into: regions, the buffers that own parts of them, and pools.
+
+mod buffer;
+mod pool;
+mod region;
+mod scatter;
+
+pub use buffer::Buffer;
+pub use pool::Pool;
+pub use region::{Pages, Region};
+pub use scatter::Scatter;

@@ -1,0 +1,15 @@
+//! What nodes and clients agree on: names, limits, checksums, frames and placement. Nothing here does I/O.
+
+pub mod checksum;
+pub mod connection;
+mod error;
+pub mod frame;
+mod ids;
+mod object;
+
+pub use error::{Error, Kind, Result};
+pub use ids::{BucketId, ClusterId, DriveId, NodeId, Partition, Ticket, Version};
+pub use object::*;
+
+/// The version of the gRPC services and of the frames. Both sides name it when a session opens.
+pub const PROTOCOL_VERSION: u32 = 1;

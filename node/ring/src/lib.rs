@@ -1,0 +1,14 @@
+//! One io_uring and one small executor per worker thread, so that disk and socket work reads as plain `async fn`s.
+//!
+//! The free functions use the ring of the calling thread and panic off a worker. A buffer moves into an
+//! operation and comes back with its result. If the future is dropped first, the ring keeps the buffer until
+//! the kernel is done with it.
+
+mod driver;
+mod executor;
+mod ops;
+mod workers;
+
+pub use executor::{Task, spawn, yield_now};
+pub use ops::{read_at, readable, recv, send, sleep, sync_data, write_at};
+pub use workers::{StartError, Workers};
