@@ -6,6 +6,7 @@ mod error;
 pub mod frame;
 mod ids;
 mod object;
+pub mod placement;
 
 pub use error::{Error, Kind, Result};
 pub use ids::{BucketId, ClusterId, DriveId, NodeId, Partition, Ticket, Version};
