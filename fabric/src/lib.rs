@@ -4,6 +4,8 @@ mod buffer;
 mod pool;
 mod region;
 mod scatter;
+#[cfg(feature = "rdma")]
+pub mod verbs;
 
 pub use buffer::Buffer;
 pub use pool::Pool;

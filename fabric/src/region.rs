@@ -24,6 +24,8 @@ pub struct Region {
     len: usize,
     registered: bool,
     backing: Backing,
+    #[cfg(feature = "rdma")]
+    pub(crate) registrations: crate::verbs::Registrations,
 }
 
 enum Backing {
@@ -97,7 +99,7 @@ impl Region {
     /// The range must stay valid until `owner` is dropped. Nothing else may write to a part of it while a
     /// buffer over that part is read, or touch it at all while that buffer is written.
     pub unsafe fn foreign(start: NonNull<u8>, len: usize, owner: impl Any + Send + Sync) -> Self {
-        Self { start, len, registered: false, backing: Backing::Owner { _keeps_memory_alive: Box::new(owner) } }
+        Self::new(start, len, Backing::Owner { _keeps_memory_alive: Box::new(owner) })
     }
 
     /// Marks the region as long-lived, so that NICs register it and move bytes straight into it.
@@ -161,7 +163,18 @@ impl Region {
         file: Option<OwnedFd>,
     ) -> Self {
         let start = NonNull::new(start.cast()).expect("mmap never picks address 0");
-        Self { start, len, registered: false, backing: Backing::Mapping { mapped, hugetlb_page_bytes, file } }
+        Self::new(start, len, Backing::Mapping { mapped, hugetlb_page_bytes, file })
+    }
+
+    fn new(start: NonNull<u8>, len: usize, backing: Backing) -> Self {
+        Self {
+            start,
+            len,
+            registered: false,
+            backing,
+            #[cfg(feature = "rdma")]
+            registrations: Default::default(),
+        }
     }
 
     /// Best effort: container profiles may deny `mbind`, and the memory is still usable.
@@ -177,6 +190,9 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
+        // NICs let go of the memory before it is freed.
+        #[cfg(feature = "rdma")]
+        self.registrations.clear();
         if let Backing::Mapping { mapped, .. } = &self.backing {
             // SAFETY: every buffer holds its region, so none is left to reach the mapping.
             let _ = unsafe { mm::munmap(self.start.as_ptr().with_addr(mapped.start).cast(), mapped.len()) };
