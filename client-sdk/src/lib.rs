@@ -1,1 +1,66 @@
+//! The client of Headrace, a cache on a cluster's NVMe drives.
+//!
+//! ```no_run
+//! # async fn example() -> headrace::Result<()> {
+//! let client = headrace::Client::from_env()?;
+//! let bucket = client.bucket("kv");
+//! bucket.put("greeting", "hello").await?;
+//! assert_eq!(bucket.get("greeting").await?.as_deref(), Some(&b"hello"[..]));
+//!
+//! // The fastest way: registered memory that moves into the call and comes back.
+//! let (buffer, found) = bucket.get_into("greeting", client.allocate(1 << 20)?).await;
+//! if let Some(len) = found? {
+//!     assert_eq!(&buffer[..len], b"hello");
+//! }
+//! # Ok(()) }
+//! ```
+//!
+//! A miss is `Ok(None)`, and every failure is an [`Error`] with a [`Kind`]. Calls run on the caller's Tokio
+//! runtime; [`blocking`] needs none.
+//!
+//! # Deadlines and cancellation
+//! Each step of a call, such as one lookup or one chunk, must end within [`Config::timeout`], so a call
+//! of any size ends soon after it stops making progress. [`Bucket::with_deadline`] bounds whole calls.
+//!
+//! Once a call returns a buffer, with any result, nothing touches it any more. Dropping a call's future
+//! cancels it, and its buffers are freed when no transfer can reach them. A write that failed or was
+//! cancelled may still take effect, whole.
 
+mod admin;
+mod batch;
+pub mod blocking;
+mod bucket;
+mod buffers;
+mod client;
+mod config;
+mod control;
+mod link;
+mod list;
+mod lookup;
+mod node;
+mod object;
+#[doc(hidden)]
+pub mod peer;
+mod read;
+mod route;
+mod view;
+mod write;
+mod writer;
+
+pub use admin::NodeReport;
+pub use bucket::Bucket;
+pub use buffers::{Buffers, Source};
+pub use bytes::Bytes;
+pub use client::Client;
+pub use config::{Config, DEFAULT_ENDPOINT, Transport, saved_token_path};
+pub use headrace_fabric::{Buffer, Region};
+pub use headrace_proto::{
+    BLOCK_BYTES, CHUNK_BYTES, Error, Head, Kind, MAX_KEY_BYTES, MAX_OBJECT_BYTES, NodeId, Result, Version,
+    grpc::{BucketInfo, BucketUsage, DriveStatus, NodeStatus},
+    placement::Member,
+};
+pub use list::{Entry, ListOptions, Page};
+pub use node::Route;
+pub use object::Object;
+pub use write::PutOptions;
+pub use writer::Writer;

@@ -92,6 +92,12 @@ impl Scatter {
         front
     }
 
+    /// Drops the first buffer, the last, or both.
+    pub fn drop_ends(&mut self, first: bool, last: bool) {
+        let ends = [self.pieces.pop_front_if(|_| first), self.pieces.pop_back_if(|_| last)];
+        self.len -= ends.iter().flatten().map(|piece| piece.buffer.len()).sum::<usize>();
+    }
+
     pub fn append(&mut self, next: Self) {
         if self.pieces.is_empty() {
             *self = next;

@@ -69,16 +69,18 @@ pub enum Operation {
     Write { version: Version, index: u32 },
     /// Writes the head, after storing the payload, if there is one, as chunk 0.
     Put { version: Version, size: u64, checksum: u64, ttl_ms: Option<u64>, if_absent: bool },
-    /// Removes the head; with `only`, just if it still names that version.
-    Delete { only: Option<Version> },
+    /// Removes the head.
+    Delete,
     /// Whether the node holds a chunk. With `damaged`, it first checks its copy and drops a bad one.
     Probe { version: Version, index: u32, damaged: bool },
+    /// Tells a head's holder that a chunk was found nowhere. The node looks for itself before it drops the head.
+    Lost { version: Version, index: u32 },
 }
 
 impl Operation {
     /// Whether sending this twice could undo another client's write in between.
     pub fn writes_head(&self) -> bool {
-        matches!(self, Self::Put { .. } | Self::Delete { .. })
+        matches!(self, Self::Put { .. } | Self::Delete)
     }
 }
 

@@ -4,6 +4,7 @@ pub mod checksum;
 pub mod connection;
 mod error;
 pub mod frame;
+pub mod grpc;
 mod ids;
 mod object;
 pub mod placement;

@@ -1,0 +1,74 @@
+//! Managing buckets, and seeing the state of the nodes.
+
+use futures::{StreamExt, stream};
+use headrace_proto::{
+    Result, check_bucket_name,
+    grpc::{BucketInfo, BucketName, Empty, NodeStatus, admin_client::AdminClient},
+    placement::Member,
+};
+
+use crate::{Client, Route, control::Channel, route::Step};
+
+/// How many nodes are asked for their status at once.
+const STATUS_CALLS_IN_FLIGHT: usize = 64;
+
+/// One member of the cluster, as this client finds it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct NodeReport {
+    pub member: Member,
+    /// The gRPC address that this client uses.
+    pub address: String,
+    pub status: Result<NodeStatus>,
+    /// How this client moves payload to and from the node.
+    pub route: Result<Route>,
+}
+
+impl Client {
+    /// Makes a bucket with these settings, and returns them with its id.
+    ///
+    /// ```no_run
+    /// # async fn example(client: headrace::Client) -> headrace::Result<()> {
+    /// let settings = headrace::BucketInfo { name: "kv".into(), immutable: true, ..Default::default() };
+    /// client.create_bucket(settings).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn create_bucket(&self, settings: BucketInfo) -> Result<BucketInfo> {
+        check_bucket_name(&settings.name)?;
+        // With the id chosen here, a repeated call finds its own bucket and succeeds.
+        let settings = &BucketInfo { id: headrace_proto::BucketId::random().0, ..settings };
+        self.admin(|mut admin| async move { admin.create_bucket(settings.clone()).await }).await
+    }
+
+    /// The buckets that the token has any right on, by name.
+    pub async fn list_buckets(&self) -> Result<Vec<BucketInfo>> {
+        Ok(self.admin(|mut admin| async move { admin.list_buckets(Empty {}).await }).await?.buckets)
+    }
+
+    /// Removes a bucket and everything in it.
+    pub async fn remove_bucket(&self, name: &str) -> Result<()> {
+        check_bucket_name(name)?;
+        self.admin(|mut admin| async move { admin.remove_bucket(BucketName { name: name.into() }).await }).await?;
+        Ok(())
+    }
+
+    /// Asks every node in the map. One that does not answer is reported with its error.
+    pub async fn status(&self) -> Result<Vec<NodeReport>> {
+        let view = self.view(self.step_deadline()).await?;
+        let reports = view.map.members.iter().zip(&view.nodes).map(|(member, node)| async move {
+            let deadline = self.step_deadline();
+            let ask = |channel| async { AdminClient::new(channel).get_node_status(Empty {}).await };
+            let (status, route) = tokio::join!(node.ask(deadline, ask), node.route(deadline));
+            NodeReport { member: member.clone(), address: node.address.to_string(), status, route }
+        });
+        Ok(stream::iter(reports.collect::<Vec<_>>()).buffered(STATUS_CALLS_IN_FLIGHT).collect().await)
+    }
+
+    /// Makes a call that any node can answer and that is safe to repeat.
+    pub(crate) async fn admin<T, F>(&self, call: impl Fn(AdminClient<Channel>) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<tonic::Response<T>, tonic::Status>>,
+    {
+        Step::start(self, self.step_deadline()).await?.ask_any(|channel| call(AdminClient::new(channel))).await
+    }
+}

@@ -1,0 +1,113 @@
+//! Calls on many keys. Each returns one result per key, in the order given, so a sick node costs only its own keys.
+
+use std::collections::HashMap;
+
+use bytes::Bytes;
+use futures::{StreamExt, future::join_all, stream};
+use headrace_proto::{Head, Partition, Result, connection::WINDOW};
+
+use crate::{Bucket, Buffers, PutOptions, Source, lookup::lookup};
+
+impl Bucket {
+    /// [`Self::get`] for each key.
+    pub async fn get_many<K: AsRef<str> + Sync>(&self, keys: &[K]) -> Vec<Result<Option<Bytes>>> {
+        let items = keys.iter().map(|key| (key.as_ref(), ())).collect();
+        self.each(items, |key, ()| self.get(key), |(), error| Err(error)).await
+    }
+
+    /// [`Self::get_into`] for each key and its memory.
+    pub async fn get_many_into<K: AsRef<str> + Send + Sync, B: Buffers>(
+        &self,
+        items: Vec<(K, B)>,
+    ) -> Vec<(B, Result<Option<usize>>)> {
+        let (keys, buffers): (Vec<_>, Vec<_>) = items.into_iter().unzip();
+        let items = keys.iter().map(K::as_ref).zip(buffers).collect();
+        self.each(items, |key, buffers| self.get_into(key, buffers), |buffers, error| (buffers, Err(error))).await
+    }
+
+    /// [`Self::put_with`] for each key and its bytes. If a key is given twice, either value may win.
+    pub async fn put_many<K: AsRef<str> + Send + Sync, S: Into<Source> + Send>(
+        &self,
+        items: Vec<(K, S)>,
+        options: PutOptions,
+    ) -> Vec<Result<bool>> {
+        let (keys, sources): (Vec<_>, Vec<_>) = items.into_iter().unzip();
+        let items = keys.iter().map(K::as_ref).zip(sources).collect();
+        self.each(items, |key, bytes| self.put_with(key, bytes, options), |_, error| Err(error)).await
+    }
+
+    /// [`Self::put_from`] for each key and its memory.
+    pub async fn put_many_from<K: AsRef<str> + Send + Sync, B: Buffers>(
+        &self,
+        items: Vec<(K, B)>,
+        options: PutOptions,
+    ) -> Vec<(B, Result<bool>)> {
+        let (keys, buffers): (Vec<_>, Vec<_>) = items.into_iter().unzip();
+        let items = keys.iter().map(K::as_ref).zip(buffers).collect();
+        self.each(items, |key, buffers| self.put_from(key, buffers, options), |buffers, error| (buffers, Err(error)))
+            .await
+    }
+
+    /// [`Self::delete`] for each key.
+    pub async fn delete_many<K: AsRef<str> + Sync>(&self, keys: &[K]) -> Vec<Result<bool>> {
+        let items = keys.iter().map(|key| (key.as_ref(), ())).collect();
+        self.each(items, |key, ()| self.delete(key), |(), error| Err(error)).await
+    }
+
+    /// [`Self::stat`] for each key.
+    pub async fn stat_many<K: AsRef<str> + Sync>(&self, keys: &[K]) -> Vec<Result<Option<Head>>> {
+        let keys: Vec<_> = keys.iter().map(K::as_ref).collect();
+        loop {
+            let info = match self.known_info().await {
+                Ok(info) => info,
+                Err(error) => return vec![Err(error); keys.len()],
+            };
+            let results = lookup(self, &info, &keys).await;
+            let unknown = results
+                .iter()
+                .filter_map(|result| result.as_ref().err())
+                .find(|error| error.kind() == crate::Kind::NoSuchBucket);
+            match unknown {
+                Some(error) if self.was_replaced(&info, error).await => {}
+                _ => return results,
+            }
+        }
+    }
+
+    /// [`Self::exists`] for each key.
+    pub async fn exists_many<K: AsRef<str> + Sync>(&self, keys: &[K]) -> Vec<Result<bool>> {
+        self.stat_many(keys).await.into_iter().map(|head| Ok(head?.is_some())).collect()
+    }
+
+    /// Runs `call` on every item, a window at a time for each node. If the cluster or the bucket cannot be
+    /// found, `refuse` makes each result.
+    async fn each<'a, I, F: Future>(
+        &self,
+        items: Vec<(&'a str, I)>,
+        call: impl Fn(&'a str, I) -> F,
+        refuse: impl Fn(I, crate::Error) -> F::Output,
+    ) -> Vec<F::Output> {
+        let (info, view) =
+            match async { Ok::<_, crate::Error>((self.known_info().await?, self.step().await?.view)) }.await {
+                Ok(found) => found,
+                Err(error) => return items.into_iter().map(|(_, item)| refuse(item, error.clone())).collect(),
+            };
+        if items.len() <= WINDOW {
+            return join_all(items.into_iter().map(|(key, item)| call(key, item))).await;
+        }
+        let mut by_node: HashMap<_, Vec<_>> = HashMap::new();
+        for (position, (key, item)) in items.into_iter().enumerate() {
+            let owner = view.map.owners(Partition::of_key(info.bucket_id(), key)).first().map(|owner| owner.member);
+            by_node.entry(owner).or_default().push((position, key, item));
+        }
+        let call = &call;
+        let lanes = by_node.into_values().map(|items| {
+            let calls =
+                items.into_iter().map(move |(position, key, item)| async move { (position, call(key, item).await) });
+            stream::iter(calls).buffer_unordered(WINDOW).collect::<Vec<_>>()
+        });
+        let mut results: Vec<_> = join_all(lanes).await.into_iter().flatten().collect();
+        results.sort_unstable_by_key(|(position, _)| *position);
+        results.into_iter().map(|(_, result)| result).collect()
+    }
+}

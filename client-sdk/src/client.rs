@@ -1,0 +1,107 @@
+//! The handle to a cluster, and what all its calls share.
+
+use std::{collections::HashMap, sync::Arc};
+
+use arc_swap::ArcSwapOption;
+use headrace_fabric::{Buffer, Region};
+use headrace_proto::{Error, Kind, Result, grpc::BucketInfo};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::{
+    Bucket, Config,
+    buffers::FreshMemory,
+    config::Address,
+    control::{Credentials, after},
+    view::{View, Views},
+};
+
+/// How many buckets' ids a client remembers by name. Beyond that it forgets them all and asks again.
+const MAX_KNOWN_BUCKETS: usize = 4096;
+
+/// A handle to a cluster. Clones share their connections, which are made on first use and belong to the Tokio
+/// runtime of that call. A forked child makes a client of its own.
+#[derive(Clone)]
+pub struct Client(Arc<Inner>);
+
+struct Inner {
+    shared: Arc<Shared>,
+    views: Views,
+    buckets: Mutex<HashMap<String, Arc<Named>>>,
+}
+
+/// What connections need. It does not keep the client alive.
+pub(crate) struct Shared {
+    pub config: Config,
+    pub seeds: Vec<Address>,
+    pub credentials: Credentials,
+    pub fresh: FreshMemory,
+}
+
+/// A bucket's name, and what it meant when last asked.
+pub(crate) struct Named {
+    pub name: String,
+    pub info: ArcSwapOption<BucketInfo>,
+}
+
+impl Client {
+    /// Checks the settings. Nothing is contacted until the first call.
+    pub fn new(config: Config) -> Result<Self> {
+        if config.flows == 0 || config.timeout.is_zero() {
+            return Err(Error::invalid("the timeout and the number of flows must both be above zero"));
+        }
+        let seeds = config.seeds()?;
+        let credentials = Credentials::new(config.find_token(&seeds[0]))?;
+        let shared = Arc::new(Shared { config, seeds, credentials, fresh: FreshMemory::default() });
+        Ok(Self(Arc::new(Inner { shared, views: Views::default(), buckets: Mutex::default() })))
+    }
+
+    /// A client with [`Config::from_env`].
+    pub fn from_env() -> Result<Self> {
+        Self::new(Config::from_env()?)
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.0.shared.config
+    }
+
+    /// A handle to a bucket. Its calls fail with [`Kind::NoSuchBucket`] while there is none of that name.
+    pub fn bucket(&self, name: &str) -> Bucket {
+        let mut buckets = self.0.buckets.lock();
+        if buckets.len() >= MAX_KNOWN_BUCKETS {
+            buckets.clear();
+        }
+        let unknown = || Arc::new(Named { name: name.into(), info: Default::default() });
+        Bucket::new(self.clone(), buckets.entry(name.into()).or_insert_with(unknown).clone())
+    }
+
+    /// Zeroed memory on huge pages that NICs write to directly. Allocate once, and
+    /// [split](Buffer::split_to) it as needed.
+    pub fn allocate(&self, len: usize) -> Result<Buffer> {
+        let region = Region::anonymous(len).and_then(|region| region.populate().map(|()| region));
+        let region = region.map_err(|error| Error::new(Kind::Io, format!("cannot allocate {len} bytes: {error}")))?;
+        Ok(self.register(region))
+    }
+
+    /// Lets NICs write directly to memory that the caller made: a `Vec<u8>`, or any [`Region`].
+    pub fn register(&self, memory: impl Into<Region>) -> Buffer {
+        memory.into().registered().into()
+    }
+
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.0.shared
+    }
+
+    pub(crate) fn views(&self) -> &Views {
+        &self.0.views
+    }
+
+    pub(crate) async fn view(&self, deadline: Instant) -> Result<Arc<View>> {
+        self.0.views.current(&self.0.shared, deadline).await
+    }
+
+    /// The deadline of a step that starts now.
+    pub(crate) fn step_deadline(&self) -> Instant {
+        after(self.config().timeout)
+    }
+}

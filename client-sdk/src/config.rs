@@ -1,0 +1,189 @@
+//! Where a client connects and how, from code or from `HEADRACE_*` variables.
+
+use std::{fmt, net::IpAddr, path::PathBuf, str::FromStr, time::Duration};
+
+use headrace_proto::{Error, Result};
+use serde::{Deserialize, Serialize};
+use tonic::transport::Uri;
+
+pub const DEFAULT_ENDPOINT: &str = "127.0.0.1:7400";
+const DEFAULT_PORT: u16 = 7400;
+
+/// A client's settings. Start from [`Config::from_env`] or [`Config::default`] and change fields.
+#[derive(Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Config {
+    /// `HEADRACE_ENDPOINT`: one or more nodes as `HOST[:PORT]`, separated by commas. The rest are discovered.
+    pub endpoint: String,
+    /// `HEADRACE_TOKEN`. Without one, the client uses the token that this user's lone node saved for the endpoint.
+    pub token: Option<String>,
+    /// `HEADRACE_TRANSPORT`.
+    pub transport: Transport,
+    /// `HEADRACE_TIMEOUT`: how long one step of a call may take, retries included.
+    pub timeout: Duration,
+    /// `HEADRACE_FLOWS`: the most TCP connections to one node. More than one are opened only under load.
+    pub flows: usize,
+    /// `HEADRACE_ZONE`: where this client runs. It reads from replicas in that zone first.
+    pub zone: Option<String>,
+}
+
+/// How payload travels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Transport {
+    /// The best one that works, chosen for each node. The others never fall back.
+    #[default]
+    Auto,
+    Rdma,
+    Tcp,
+}
+
+impl FromStr for Transport {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let named = |transport: &Self| transport.to_string().eq_ignore_ascii_case(text.trim());
+        let found = [Self::Auto, Self::Rdma, Self::Tcp].into_iter().find(named);
+        found.ok_or_else(|| Error::invalid(format!("{text:?} is not a transport; use auto, rdma or tcp")))
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Rdma => "rdma",
+            Self::Tcp => "tcp",
+        })
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            endpoint: DEFAULT_ENDPOINT.into(),
+            token: None,
+            transport: Transport::Auto,
+            timeout: Duration::from_secs(30),
+            flows: 4,
+            zone: None,
+        }
+    }
+}
+
+impl Config {
+    /// The defaults, changed by whichever variables are set and not blank.
+    pub fn from_env() -> Result<Self> {
+        let default = Self::default();
+        Ok(Self {
+            endpoint: variable("HEADRACE_ENDPOINT")?.unwrap_or(default.endpoint),
+            token: variable("HEADRACE_TOKEN")?,
+            transport: variable("HEADRACE_TRANSPORT")?.unwrap_or(default.transport),
+            timeout: variable::<humantime::Duration>("HEADRACE_TIMEOUT")?.map_or(default.timeout, Into::into),
+            flows: variable("HEADRACE_FLOWS")?.unwrap_or(default.flows),
+            zone: variable("HEADRACE_ZONE")?,
+        })
+    }
+
+    pub(crate) fn seeds(&self) -> Result<Vec<Address>> {
+        let listed = self.endpoint.split(',').map(str::trim).filter(|seed| !seed.is_empty());
+        let seeds: Vec<_> = listed.map(str::parse).collect::<Result<_>>()?;
+        if seeds.is_empty() {
+            return Err(Error::invalid("the endpoint is empty; set HEADRACE_ENDPOINT to a node's HOST:PORT"));
+        }
+        Ok(seeds)
+    }
+
+    pub(crate) fn find_token(&self, first_seed: &Address) -> Option<String> {
+        let token = self.token.clone().or_else(|| std::fs::read_to_string(first_seed.saved_token_path()?).ok())?;
+        Some(token.trim().to_owned())
+    }
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config")
+            .field("endpoint", &self.endpoint)
+            .field("transport", &self.transport)
+            .finish_non_exhaustive()
+    }
+}
+
+fn variable<T: FromStr<Err: fmt::Display>>(name: &str) -> Result<Option<T>> {
+    let value = std::env::var_os(name).unwrap_or_default();
+    let value = value.to_string_lossy();
+    let set = Some(value.trim()).filter(|value| !value.is_empty());
+    set.map(|value| value.parse().map_err(|error| Error::invalid(format!("{name}={value:?}: {error}")))).transpose()
+}
+
+/// Where a lone node at `endpoint` saves the token that it made. There is a file per address, so that a
+/// client never sends that token to any other node.
+pub fn saved_token_path(endpoint: &str) -> Option<PathBuf> {
+    endpoint.parse::<Address>().ok()?.saved_token_path()
+}
+
+/// A node's gRPC address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Address {
+    /// An IPv6 address keeps its brackets.
+    pub host: String,
+    pub port: u16,
+}
+
+impl Address {
+    fn saved_token_path(&self) -> Option<PathBuf> {
+        let ip = self.host.trim_matches(['[', ']']).parse::<IpAddr>();
+        let host = if ip.is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified()) { "localhost" } else { &self.host };
+        Some(dirs::config_dir()?.join("headrace").join(format!("{host}-{}.token", self.port)))
+    }
+}
+
+impl FromStr for Address {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let parse = || {
+            let uri: Uri = text.to_ascii_lowercase().parse().ok()?;
+            let plain = matches!(uri.scheme_str(), None | Some("http")) && matches!(uri.path(), "" | "/");
+            let host = uri.host().filter(|host| plain && !host.is_empty())?;
+            let port = match uri.authority()?.as_str().strip_prefix(host)? {
+                "" => DEFAULT_PORT,
+                port => port.strip_prefix(':')?.parse().ok()?,
+            };
+            Some(Self { host: host.into(), port })
+        };
+        parse().ok_or_else(|| {
+            Error::invalid(format!("{text:?} is not an endpoint; write HOST:PORT, as in {DEFAULT_ENDPOINT}"))
+        })
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.host, self.port)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn seeds(endpoint: &str) -> Result<Vec<String>> {
+        Ok(Config { endpoint: endpoint.into(), ..Config::default() }.seeds()?.iter().map(Address::to_string).collect())
+    }
+
+    #[test]
+    fn endpoints_are_read_as_people_type_them() {
+        assert_eq!(seeds(" Cache , http://b:1/,[::1]:2,\n").unwrap(), ["cache:7400", "b:1", "[::1]:2"]);
+        for wrong in ["", "a:99999", "a:port", "a b", "s3://a", "http://a/bucket", "user@a", ":1"] {
+            assert!(seeds(wrong).is_err(), "{wrong}");
+        }
+    }
+
+    #[test]
+    fn a_saved_token_belongs_to_one_address() {
+        assert_eq!(saved_token_path("0.0.0.0:7400"), saved_token_path("localhost"));
+        assert_ne!(saved_token_path("127.0.0.1:7400"), saved_token_path("elsewhere:7400"));
+    }
+}

@@ -1,0 +1,128 @@
+//! One data-plane connection. A [`Link`] hands calls to a driver task, which owns their memory until it
+//! answers. [`Calls`] is the part of a driver that every transport shares.
+
+mod calls;
+pub(crate) mod tcp;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use calls::{Call, Calls, Message};
+use headrace_fabric::Scatter;
+use headrace_proto::{
+    CHUNK_BYTES, Error, Result,
+    frame::{Reply, Request, Sums},
+};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::Instant,
+};
+
+use crate::Source;
+
+/// A node that owes a reply and sends nothing for this long, not even a heartbeat, is taken to be down.
+pub(crate) const SILENCE: Duration = Duration::from_secs(4);
+
+/// The memory that goes with a request.
+#[derive(Default)]
+pub(crate) enum Body {
+    #[default]
+    None,
+    /// The payload of a write.
+    Source { bytes: Source, sums: Bytes },
+    /// Where a read's blocks go. If `buffers` is `None`, the link provides memory when payload comes.
+    Target { buffers: Option<Scatter>, may_pull: bool },
+}
+
+impl Body {
+    /// The payload that this call may move, as far as is known.
+    fn load(&self) -> usize {
+        match self {
+            Self::Source { bytes, .. } => bytes.len(),
+            Self::Target { buffers: Some(buffers), .. } => buffers.len().min(CHUNK_BYTES),
+            Self::Target { buffers: None, .. } | Self::None => 0,
+        }
+    }
+}
+
+/// A node's reply. Its payload, not yet verified, is the first `len` bytes of the target.
+pub(crate) struct Answer {
+    pub reply: Reply,
+    pub sums: Sums,
+    pub len: usize,
+}
+
+/// The driver ends when the last clone is dropped.
+#[derive(Clone)]
+pub(crate) struct Link(Arc<Handle>);
+
+struct Handle {
+    /// Unbounded, because each call in it has a caller waiting.
+    messages: mpsc::UnboundedSender<Message>,
+    load: AtomicUsize,
+    went_silent: Arc<AtomicBool>,
+}
+
+impl Link {
+    fn new(window: usize) -> (Self, Calls) {
+        let (messages, receiver) = mpsc::unbounded_channel();
+        let went_silent = Arc::<AtomicBool>::default();
+        let calls = Calls::new(window, receiver, went_silent.clone());
+        (Self(Arc::new(Handle { messages, load: 0.into(), went_silent })), calls)
+    }
+
+    pub fn is_open(&self) -> bool {
+        !self.0.messages.is_closed()
+    }
+
+    pub fn went_silent(&self) -> bool {
+        self.0.went_silent.load(Relaxed)
+    }
+
+    pub fn load(&self) -> usize {
+        self.0.load.load(Relaxed)
+    }
+
+    /// `body` is back in place, and out of every transfer's reach, when this returns.
+    pub async fn call(&self, request: Request, body: &mut Body, deadline: Instant) -> Result<Answer> {
+        let mut waiting = Waiting::new(&self.0, body.load());
+        let (done, outcome) = oneshot::channel();
+        let call = Call::new(request, std::mem::take(body), deadline, done);
+        if let Err(mpsc::error::SendError(Message::Call(call))) = self.0.messages.send(Message::Call(call)) {
+            call.end(Err(Error::unavailable("the connection has closed")));
+        }
+        let result;
+        (*body, result) = outcome.await.expect("the runtime that made this client's connections has stopped");
+        waiting.answered = true;
+        result
+    }
+}
+
+/// Counts a call's load, and tells the driver if the caller goes away.
+struct Waiting<'a> {
+    link: &'a Handle,
+    load: usize,
+    answered: bool,
+}
+
+impl<'a> Waiting<'a> {
+    fn new(link: &'a Handle, load: usize) -> Self {
+        link.load.fetch_add(load, Relaxed);
+        Self { link, load, answered: false }
+    }
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.link.load.fetch_sub(self.load, Relaxed);
+        if !self.answered {
+            let _ = self.link.messages.send(Message::Cancelled);
+        }
+    }
+}

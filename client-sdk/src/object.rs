@@ -1,0 +1,104 @@
+//! An open object: one version, read in ranges or as a stream.
+
+use std::{ops::RangeBounds, sync::Arc};
+
+use bytes::Bytes;
+use futures::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
+use headrace_fabric::Scatter;
+use headrace_proto::{Error, Head, Kind, Result, Span, grpc::BucketInfo};
+
+use crate::{
+    Bucket, Buffers,
+    bucket::{freeze, wanted},
+    read::{Reader, Wanted, clip},
+};
+
+/// How many chunks a stream reads ahead.
+const READ_AHEAD: usize = 16;
+
+/// One version of an object. Reads return its bytes, or [`Kind::Gone`] once it has been replaced or evicted,
+/// and never the bytes of another version. Ranges follow [`Bucket::get_range`].
+#[derive(Clone)]
+pub struct Object {
+    pub(crate) bucket: Bucket,
+    pub(crate) info: Arc<BucketInfo>,
+    pub(crate) key: Arc<str>,
+    pub(crate) head: Head,
+}
+
+impl Object {
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
+    pub fn head(&self) -> &Head {
+        &self.head
+    }
+
+    pub fn size(&self) -> u64 {
+        self.head.size
+    }
+
+    pub async fn read(&self, range: impl RangeBounds<u64>) -> Result<Bytes> {
+        let range = clip(&wanted(range)?, &self.head)?;
+        if let Some(span) = Span::only(range.clone()) {
+            return self.read_span(span).await;
+        }
+        let buffer = self.bucket.client().shared().fresh.take((range.end - range.start) as usize)?;
+        let (buffer, result) = self.read_into(range.start, buffer).await;
+        result.map(|_| buffer.freeze())
+    }
+
+    /// Fills `buffers` from `offset` on, as far as the object goes, and returns the length.
+    pub async fn read_into<B: Buffers>(&self, offset: u64, buffers: B) -> (B, Result<usize>) {
+        let mut scatter = buffers.into_scatter();
+        let result = self.fill(offset, &mut scatter).await;
+        (B::from_scatter(scatter), result)
+    }
+
+    /// The range in order, in pieces of up to 4 MiB, with at most 64 MiB read ahead. An error ends the stream.
+    pub fn stream(&self, range: impl RangeBounds<u64>) -> BoxStream<'static, Result<Bytes>> {
+        let range = match wanted(range).and_then(|wanted| clip(&wanted, &self.head)) {
+            Ok(range) => range,
+            Err(error) => return stream::iter([Err(error)]).boxed(),
+        };
+        let object = self.clone();
+        let reads = stream::iter(Span::cover(range)).map(move |span| {
+            let object = object.clone();
+            async move { object.read_span(span).await }
+        });
+        let until_failure = |mut reads: BoxStream<'static, Result<Bytes>>| async move {
+            Ok(reads.try_next().await?.map(|bytes| (bytes, reads)))
+        };
+        stream::try_unfold(reads.buffered(READ_AHEAD).boxed(), until_failure).boxed()
+    }
+
+    async fn fill(&self, offset: u64, buffers: &mut Scatter) -> Result<usize> {
+        let range = clip(&Wanted::at(offset, buffers.len() as u64), &self.head)?;
+        match self.reader().read_range(&self.head, range.clone(), buffers).await? {
+            None => Ok((range.end - range.start) as usize),
+            Some(index) => Err(self.gone(index).await),
+        }
+    }
+
+    async fn read_span(&self, span: Span) -> Result<Bytes> {
+        let mut target = None;
+        match self.reader().read_span(&self.head, &span, &mut target).await? {
+            true => Ok(freeze(target)),
+            false => Err(self.gone(span.index).await),
+        }
+    }
+
+    async fn gone(&self, index: u32) -> Error {
+        let reader = self.reader();
+        Box::pin(reader.report_lost(reader.chunk(&self.head, index))).await;
+        Error::new(Kind::Gone, format!("{:?} was replaced or evicted while it was open; open it again", self.key))
+    }
+
+    fn reader(&self) -> Reader<'_> {
+        Reader { bucket: &self.bucket, info: &self.info, key: &self.key }
+    }
+}

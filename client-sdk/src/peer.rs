@@ -1,0 +1,86 @@
+//! What nodes need from the SDK to talk to each other. It is no part of the SDK's interface.
+
+use bytes::Bytes;
+use futures::future::join_all;
+use headrace_proto::{
+    BLOCKS_PER_CHUNK, ChunkId, Error, Kind, NodeId, Result, checksum,
+    frame::{Operation, Reply},
+    grpc::BucketInfo,
+};
+
+pub use crate::control::Channel;
+use crate::{
+    Client,
+    bucket::freeze,
+    link::Body,
+    read::{Reader, probe},
+};
+
+/// How far along the hash order a chunk is sought before it counts as lost. Readers look less far, but repair
+/// brings home what a change of the map has left out there.
+const AUDITED_STAND_INS: usize = 8;
+
+/// Calls on single chunks at single nodes. None of them retries.
+#[derive(Clone)]
+pub struct Peers(pub Client);
+
+impl Peers {
+    /// An authenticated gRPC channel to any address.
+    pub fn channel(&self, address: &str) -> Result<Channel> {
+        Ok(self.0.shared().credentials.channel(&address.parse()?))
+    }
+
+    pub async fn has_chunk(&self, node: NodeId, chunk: ChunkId<'_>) -> Result<bool> {
+        let deadline = self.0.step_deadline();
+        let view = self.0.view(deadline).await?;
+        probe(&view, view.find(node)?, chunk, false, deadline).await
+    }
+
+    /// A whole chunk and its sums, verified.
+    pub async fn read_chunk(&self, node: NodeId, chunk: ChunkId<'_>) -> Result<Option<(Bytes, Bytes)>> {
+        let deadline = self.0.step_deadline();
+        let view = self.0.view(deadline).await?;
+        let node = view.find(node)?;
+        let operation = Operation::Read { version: chunk.version, index: chunk.index, blocks: 0..BLOCKS_PER_CHUNK };
+        let mut body = Body::Target { buffers: None, may_pull: false };
+        let answer = node.call(view.request(chunk.bucket, chunk.key, operation), &mut body, deadline).await?;
+        let (Reply::Found { .. }, Body::Target { buffers, .. }) = (answer.reply, body) else { return Ok(None) };
+        let mut bytes = freeze(buffers);
+        bytes.truncate(answer.len);
+        if !bytes.is_empty() && checksum::verify(chunk, 0, [&bytes[..]], &answer.sums) {
+            return Ok(Some((bytes, Bytes::copy_from_slice(&answer.sums))));
+        }
+        match probe(&view, node, chunk, true, deadline).await? {
+            true => Err(Error::new(Kind::Corrupt, format!("a chunk from node {} failed its checksums", node.address))),
+            false => Ok(None),
+        }
+    }
+
+    pub async fn write_chunk(&self, node: NodeId, chunk: ChunkId<'_>, bytes: Bytes, sums: Bytes) -> Result<()> {
+        let deadline = self.0.step_deadline();
+        let view = self.0.view(deadline).await?;
+        let request =
+            view.request(chunk.bucket, chunk.key, Operation::Write { version: chunk.version, index: chunk.index });
+        view.find(node)?.call(request, &mut Body::Source { bytes: bytes.into(), sums }, deadline).await.map(drop)
+    }
+
+    /// Whether every owner of a chunk says that it lacks it, and no stand-in has it.
+    pub async fn is_lost(&self, chunk: ChunkId<'_>) -> Result<bool> {
+        let deadline = self.0.step_deadline();
+        let view = self.0.view(deadline).await?;
+        let stand_ins = view.map.stand_ins(chunk.partition()).take(AUDITED_STAND_INS).map(|member| view.node(member));
+        // Stand-ins first: repair moves chunks from them to the owners, never the other way.
+        let held = join_all(stand_ins.map(|node| probe(&view, node, chunk, false, deadline))).await;
+        let owned =
+            join_all(view.owners(chunk.partition()).map(|node| probe(&view, node, chunk, false, deadline))).await;
+        if held.iter().chain(&owned).any(|found| *found == Ok(true)) {
+            return Ok(false);
+        }
+        held.into_iter().chain(owned).try_fold(true, |lost, found| found.map(|_| lost))
+    }
+
+    /// Tells the holders of a chunk's head that the chunk may be lost.
+    pub async fn report_lost(&self, bucket: &BucketInfo, chunk: ChunkId<'_>) {
+        Reader { bucket: &self.0.bucket(&bucket.name), info: bucket, key: chunk.key }.report_lost(chunk).await;
+    }
+}

@@ -1,0 +1,308 @@
+//! A get: the head, with the bytes if they lie in one chunk, and otherwise every chunk from its owners at once.
+
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use futures::{StreamExt, future::join_all, stream};
+use headrace_fabric::{Buffer, Scatter};
+use headrace_proto::{
+    BLOCK_BYTES, ChunkId, Error, Head, Kind, MAX_OBJECT_BYTES, Partition, Result, Span, checksum,
+    frame::{Delivery, Operation, Reply, malformed},
+    grpc::BucketInfo,
+};
+use tokio::time::Instant;
+
+use crate::{
+    Bucket,
+    link::{Answer, Body},
+    node::Node,
+    route::{Search, Step},
+    view::View,
+};
+
+/// Chunks in flight for one call: enough for each node's drives and link, up to a limit.
+const CHUNKS_PER_NODE: usize = 8;
+const MAX_CHUNKS_IN_FLIGHT: usize = 128;
+/// How often one node may send a chunk that fails its checksum although its own copy is good.
+const MAX_MISMATCHES: usize = 3;
+
+/// The part of an object that a get asks for.
+pub(crate) struct Wanted {
+    pub range: Range<u64>,
+    /// The caller wants all of the object, so `range` is only what its buffer holds.
+    pub whole: bool,
+}
+
+/// One key of one bucket, being read.
+#[derive(Clone, Copy)]
+pub(crate) struct Reader<'a> {
+    pub bucket: &'a Bucket,
+    pub info: &'a BucketInfo,
+    pub key: &'a str,
+}
+
+impl Reader<'_> {
+    /// Reads the current version into the front of `target`, or into new memory if that is `None`. Returns the length.
+    pub async fn get(self, wanted: &Wanted, target: &mut Option<Scatter>) -> Result<Option<usize>> {
+        let given = target.is_some();
+        let (mut incomplete, mut deadline) = (None, None);
+        loop {
+            let Some((head, delivered)) = self.get_current(wanted, target).await? else { return Ok(None) };
+            let range = clip(wanted, &head)?;
+            let len = (range.end - range.start) as usize;
+            if delivered {
+                return Ok(Some(len));
+            }
+            if let Some((_, index)) = incomplete.filter(|(version, _)| *version == head.version) {
+                // It was not replaced, so it was evicted or damaged.
+                Box::pin(self.report_lost(self.chunk(&head, index))).await;
+                return Ok(None);
+            }
+            if !given {
+                *target = Some(self.bucket.client().shared().fresh.take(len)?.into());
+            }
+            let buffers = target.as_mut().expect("given or just made");
+            let Some(index) = Box::pin(self.read_range(&head, range, buffers)).await? else { return Ok(Some(len)) };
+            target.take_if(|_| !given);
+            incomplete = Some((head.version, index));
+            if Instant::now() >= *deadline.get_or_insert_with(|| self.bucket.step_deadline()) {
+                return Err(Error::new(Kind::TimedOut, "the object was replaced again and again while it was read"));
+            }
+        }
+    }
+
+    /// Reads a range of one version into the front of `buffers`. Returns the index of a chunk that is gone, if any.
+    pub async fn read_range(self, head: &Head, range: Range<u64>, buffers: &mut Scatter) -> Result<Option<u32>> {
+        let in_flight = self.bucket.step().await?.view.nodes.len() * CHUNKS_PER_NODE;
+        let mut rest = std::mem::take(buffers);
+        let stopped = &AtomicBool::new(false);
+        let mut outcome = Ok(None);
+        {
+            let reads = Span::cover(range).map(|span| {
+                let mut part = Some(rest.split_to(span.bytes.len()));
+                async move {
+                    let found =
+                        if stopped.load(Relaxed) { Ok(true) } else { self.read_span(head, &span, &mut part).await };
+                    (span.index, part, found)
+                }
+            });
+            // Every read is awaited, even after a failure, because each holds a part of the caller's memory.
+            let mut reads = stream::iter(reads).buffered(in_flight.min(MAX_CHUNKS_IN_FLIGHT));
+            while let Some((index, part, found)) = reads.next().await {
+                buffers.append(part.expect("a read returns its part"));
+                if found != Ok(true) && !stopped.swap(true, Relaxed) {
+                    outcome = found.map(|_| Some(index));
+                }
+            }
+        }
+        buffers.append(rest);
+        outcome
+    }
+
+    /// Reads part of one chunk. Returns whether any node has it.
+    pub async fn read_span(self, head: &Head, span: &Span, target: &mut Option<Scatter>) -> Result<bool> {
+        let chunk = self.chunk(head, span.index);
+        let mut step = self.bucket.step().await?;
+        loop {
+            let zone = self.bucket.client().config().zone.as_deref();
+            let mut search = Search::chunk(&step.view, self.info, chunk.partition(), zone);
+            while let Some(member) = search.next(&step.view) {
+                let node = step.view.node(member);
+                match self.read_span_at(&step, node, head, span, target).await {
+                    Ok(true) => return Ok(true),
+                    Ok(false) => search.missed(),
+                    Err(error) => search.failed(node, error),
+                }
+            }
+            match search.conclude() {
+                Ok(()) => return Ok(false),
+                Err(failure) => step.again(failure).await?,
+            }
+        }
+    }
+
+    /// Lets the head's holders find out that it has lost a chunk. The read has its result either way.
+    pub async fn report_lost(self, chunk: ChunkId<'_>) {
+        let Ok(Step { view, deadline, .. }) = self.bucket.step().await else { return };
+        let request =
+            &view.request(chunk.bucket, chunk.key, Operation::Lost { version: chunk.version, index: chunk.index });
+        let holders = view.head_holders(self.info, Partition::of_key(chunk.bucket, chunk.key));
+        join_all(
+            holders.into_iter().map(|node| async move { node.call(request.clone(), &mut Body::None, deadline).await }),
+        )
+        .await;
+    }
+
+    pub fn chunk(&self, head: &Head, index: u32) -> ChunkId<'_> {
+        ChunkId { bucket: self.info.bucket_id(), key: self.key, version: head.version, index }
+    }
+
+    /// Asks for the current head. Also returns whether the wanted bytes came with it and passed their checksums.
+    async fn get_current(self, wanted: &Wanted, target: &mut Option<Scatter>) -> Result<Option<(Head, bool)>> {
+        let bucket = self.info.bucket_id();
+        let Wanted { range, whole } = wanted;
+        let block = BLOCK_BYTES as u64;
+        let margins = Margins {
+            lead: (range.start % block) as usize,
+            tail: if *whole { 0 } else { (range.end.next_multiple_of(block) - range.end) as usize },
+        };
+        let mut step = self.bucket.step().await?;
+        loop {
+            let mut search = Search::head(&step.view, self.info, Partition::of_key(bucket, self.key));
+            while let Some(member) = search.next(&step.view) {
+                let node = step.view.node(member);
+                let request =
+                    step.view.request(bucket, self.key, Operation::Get { range: range.clone(), whole: *whole });
+                let mut body = margins.around(target, true);
+                let found = node.call(request, &mut body, step.deadline).await.and_then(|answer| match answer.reply {
+                    Reply::Miss => Ok(None),
+                    Reply::Found { head: Some(head), .. } => {
+                        // A mismatch is left to the chunk read that follows, which reports it and tries the replicas.
+                        let span = clip(wanted, &head).ok().and_then(Span::only);
+                        Ok(Some((head, span.filter(|span| self.is_intact(&head, span, &answer, &body)))))
+                    }
+                    _ => Err(malformed("it does not answer a get")),
+                });
+                let delivered = found.as_ref().ok().and_then(|found| found.as_ref()?.1.as_ref());
+                margins.strip(body, target, delivered);
+                match found {
+                    Ok(Some((head, span))) => return Ok(Some((head, span.is_some()))),
+                    Ok(None) => search.missed(),
+                    Err(error) => search.failed(node, error),
+                }
+            }
+            match search.conclude() {
+                Ok(()) => return Ok(None),
+                Err(failure) => step.again(failure).await?,
+            }
+        }
+    }
+
+    async fn read_span_at(
+        self,
+        Step { view, deadline, .. }: &Step<'_>,
+        node: &Arc<Node>,
+        head: &Head,
+        span: &Span,
+        target: &mut Option<Scatter>,
+    ) -> Result<bool> {
+        let chunk = self.chunk(head, span.index);
+        let blocks = block_bytes(head, span);
+        let margins = Margins { lead: span.bytes.start - blocks.start, tail: blocks.end - span.bytes.end };
+        for attempt in 0..MAX_MISMATCHES {
+            let operation = Operation::Read { version: chunk.version, index: chunk.index, blocks: span.blocks() };
+            let mut body = margins.around(target, attempt == 0);
+            let answer = node.call(view.request(chunk.bucket, chunk.key, operation), &mut body, *deadline).await;
+            let intact = answer.as_ref().is_ok_and(|answer| self.is_intact(head, span, answer, &body));
+            margins.strip(body, target, intact.then_some(span));
+            match answer?.reply {
+                _ if intact => return Ok(true),
+                Reply::Miss => return Ok(false),
+                // The memory tier reused the slot, which is no damage.
+                Reply::Found { delivery: Delivery::Resident(_), .. } => {}
+                _ if Box::pin(probe(view, node, chunk, true, *deadline)).await? => {}
+                // The node dropped its copy. With an origin, the next read fetches it again.
+                _ if self.info.origin.is_some() => {}
+                _ => return Ok(false),
+            }
+        }
+        let message = format!(
+            "bytes from node {} keep failing their checksums although its copy is good; check the network and memory",
+            node.address
+        );
+        Err(Error::new(Kind::Corrupt, message))
+    }
+
+    fn is_intact(self, head: &Head, span: &Span, answer: &Answer, body: &Body) -> bool {
+        let Body::Target { buffers: Some(buffers), .. } = body else { return false };
+        answer.len == block_bytes(head, span).len()
+            && checksum::verify(
+                self.chunk(head, span.index),
+                span.blocks().start,
+                buffers.slices(answer.len),
+                &answer.sums,
+            )
+    }
+}
+
+/// Whether `node` holds a chunk. With `damaged`, it checks its copy first.
+pub(crate) async fn probe(
+    view: &View,
+    node: &Arc<Node>,
+    chunk: ChunkId<'_>,
+    damaged: bool,
+    deadline: Instant,
+) -> Result<bool> {
+    let operation = Operation::Probe { version: chunk.version, index: chunk.index, damaged };
+    let answer = node.call(view.request(chunk.bucket, chunk.key, operation), &mut Body::None, deadline).await?;
+    Ok(answer.reply != Reply::Miss)
+}
+
+impl Wanted {
+    /// At most `len` bytes from `offset` on.
+    pub fn at(offset: u64, len: u64) -> Self {
+        // Anything past the largest object is past the end, and this keeps the arithmetic from overflowing.
+        let limit = 2 * MAX_OBJECT_BYTES;
+        Self { range: offset.min(limit)..offset.saturating_add(len).min(limit), whole: false }
+    }
+}
+
+/// The bytes of the object that are wanted.
+pub(crate) fn clip(Wanted { range, whole }: &Wanted, head: &Head) -> Result<Range<u64>> {
+    let size = head.size;
+    if range.start > size {
+        let message =
+            format!("offset {} is past the end of the object; use one of at most its size, {size}", range.start);
+        return Err(Error::new(Kind::OutOfRange, message));
+    }
+    if *whole && range.end < size {
+        let message = format!(
+            "the object has {size} bytes but the buffer holds {}; use a larger one, or read a range",
+            range.end
+        );
+        return Err(Error::new(Kind::BufferTooSmall, message));
+    }
+    Ok(range.start..range.end.min(size))
+}
+
+/// The bytes of a chunk that hold the span's blocks.
+fn block_bytes(head: &Head, span: &Span) -> Range<usize> {
+    let blocks = span.blocks();
+    blocks.start as usize * BLOCK_BYTES..head.chunk_len(span.index).min(blocks.end as usize * BLOCK_BYTES)
+}
+
+/// The bytes before and after a range that complete its first and last block. They are read only to be verified.
+struct Margins {
+    lead: usize,
+    tail: usize,
+}
+
+impl Margins {
+    fn around(&self, target: &mut Option<Scatter>, may_pull: bool) -> Body {
+        let scratch = |len| if len == 0 { Scatter::default() } else { Buffer::from(vec![0; len]).into() };
+        let buffers = target.as_mut().map(|given| {
+            let mut buffers = scratch(self.lead);
+            buffers.append(std::mem::take(given));
+            buffers.append(scratch(self.tail));
+            buffers
+        });
+        Body::Target { buffers, may_pull }
+    }
+
+    /// Gives the caller's memory back. Memory that the link provided is kept only if it holds `delivered`.
+    fn strip(&self, body: Body, target: &mut Option<Scatter>, delivered: Option<&Span>) {
+        let Body::Target { buffers: Some(mut buffers), .. } = body else { return };
+        if target.is_some() {
+            buffers.drop_ends(self.lead > 0, self.tail > 0);
+            *target = Some(buffers);
+        } else if let Some(span) = delivered {
+            drop(buffers.split_to(self.lead));
+            *target = Some(buffers.split_to(span.bytes.len()));
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! The client's copy of the map, and the task that keeps it current.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use headrace_proto::{
+    Error, Kind, NodeId, Result,
+    grpc::{EncodedMap, WatchMapRequest, cache_client::CacheClient},
+    placement::Map,
+};
+use tokio::{
+    sync::{Notify, OnceCell, watch},
+    time::{Instant, sleep, timeout_at},
+};
+use tonic::Streaming;
+
+use crate::{
+    client::Shared,
+    config::Address,
+    control::{self, after},
+    link::SILENCE,
+    node::Node,
+};
+
+/// The least time that the watch stays with one node.
+const WATCH_PAUSE: Duration = Duration::from_millis(200);
+
+/// A map, with a handle for each of its members.
+pub(crate) struct View {
+    pub map: Map,
+    pub nodes: Vec<Arc<Node>>,
+}
+
+impl View {
+    pub fn node(&self, member: u16) -> &Arc<Node> {
+        &self.nodes[usize::from(member)]
+    }
+
+    pub fn find(&self, id: NodeId) -> Result<&Arc<Node>> {
+        let found = self.nodes.iter().find(|node| node.id == id);
+        found.ok_or_else(|| Error::unavailable(format!("node {id} is not in the map")))
+    }
+
+    /// Keeps the connections of the nodes that have not moved.
+    fn new(map: Map, source: &Address, previous: Option<&Self>, shared: &Arc<Shared>) -> Result<Self> {
+        let known: HashMap<_, _> = previous.iter().flat_map(|view| &view.nodes).map(|node| (node.id, node)).collect();
+        let nodes = map.members.iter().map(|member| {
+            // A lone node names no address, so that it works behind any port forward.
+            let address = if member.address.is_empty() { source.clone() } else { member.address.parse()? };
+            Ok(match known.get(&member.id) {
+                Some(&node) if node.address == address => node.clone(),
+                _ => Arc::new(Node::new(member.id, address, shared.clone())),
+            })
+        });
+        Ok(Self { nodes: nodes.collect::<Result<_>>()?, map })
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Views {
+    current: OnceCell<watch::Receiver<Arc<View>>>,
+    doubt: Arc<Notify>,
+}
+
+impl Views {
+    /// The first call asks the endpoints, and fails at once if none of them answers.
+    pub async fn current(&self, shared: &Arc<Shared>, deadline: Instant) -> Result<Arc<View>> {
+        if let Some(current) = self.current.get() {
+            return Ok(current.borrow().clone());
+        }
+        let start = Box::pin(self.current.get_or_try_init(|| self.start(shared)));
+        let current = timeout_at(deadline, start).await.map_err(|_| control::timed_out(&shared.seeds[0]))??;
+        Ok(current.borrow().clone())
+    }
+
+    /// Says that `seen` led nowhere, and waits until there is another view or it is `until`.
+    pub async fn outdated(&self, seen: &Arc<View>, until: Instant) {
+        self.doubt.notify_one();
+        let mut current = self.current.get().expect("a view was seen").clone();
+        let _ = timeout_at(until, current.wait_for(|view| !Arc::ptr_eq(view, seen))).await;
+    }
+
+    async fn start(&self, shared: &Arc<Shared>) -> Result<watch::Receiver<Arc<View>>> {
+        let ask = |seed| {
+            Box::pin(async move {
+                let mut maps = open(shared, seed, WatchMapRequest::default()).await?;
+                View::new(next(seed, &mut maps).await?, seed, None, shared)
+            })
+        };
+        let (view, _) =
+            futures::future::select_ok(shared.seeds.iter().map(ask)).await.map_err(|error| match error.kind() {
+                Kind::Unavailable => Error::unavailable(format!("{error}; check that it runs, and HEADRACE_ENDPOINT")),
+                _ => error,
+            })?;
+        let (sender, receiver) = watch::channel(Arc::new(view));
+        let (shared, doubt) = (shared.clone(), self.doubt.clone());
+        tokio::spawn(async move {
+            tokio::select! {
+                () = sender.closed() => {}
+                () = keep_current(&shared, &sender, &doubt) => {}
+            }
+        });
+        Ok(receiver)
+    }
+}
+
+/// Follows one node at a time. It moves on when that node fails, or when calls fail, since a node that is cut
+/// off from the others has no news.
+async fn keep_current(shared: &Arc<Shared>, views: &watch::Sender<Arc<View>>, doubt: &Notify) {
+    // Endpoints take every other turn, in case every node has a new address.
+    for from_seed in [false, true].into_iter().cycle() {
+        let source = match from_seed {
+            true => fastrand::choice(&shared.seeds).cloned(),
+            false => fastrand::choice(&views.borrow().nodes).map(|node| node.address.clone()),
+        };
+        let source = source.unwrap_or_else(|| shared.seeds[0].clone());
+        let doubted = async {
+            sleep(2 * WATCH_PAUSE).await;
+            doubt.notified().await;
+        };
+        tokio::select! {
+            Err(error) = follow(shared, &source, from_seed, views) => {
+                tracing::debug!(%error, "lost the map watch");
+                sleep(WATCH_PAUSE).await;
+            }
+            () = doubted => {}
+        }
+    }
+}
+
+async fn follow(
+    shared: &Arc<Shared>,
+    source: &Address,
+    from_seed: bool,
+    views: &watch::Sender<Arc<View>>,
+) -> Result<()> {
+    let mut known = views.borrow().clone();
+    let lone = known.map.members.iter().any(|member| member.address.is_empty());
+    let request = WatchMapRequest { cluster: known.map.cluster.to_string(), epoch: known.map.epoch };
+    let mut maps = open(shared, source, if lone { WatchMapRequest::default() } else { request }).await?;
+    loop {
+        let map = next(source, &mut maps).await?;
+        // Only the user's own endpoints may lead to another cluster: a member's address may have been reused.
+        let replaces = if map.cluster == known.map.cluster { lone || map.epoch > known.map.epoch } else { from_seed };
+        if replaces {
+            known = Arc::new(View::new(map, source, Some(&known), shared)?);
+            views.send_replace(known.clone());
+        }
+    }
+}
+
+async fn open(shared: &Shared, source: &Address, request: WatchMapRequest) -> Result<Streaming<EncodedMap>> {
+    let mut cache = CacheClient::new(shared.credentials.channel(source));
+    control::reply(source, after(2 * SILENCE), cache.watch_map(request)).await
+}
+
+async fn next(source: &Address, maps: &mut Streaming<EncodedMap>) -> Result<Map> {
+    let message =
+        maps.message().await.map_err(Error::from).and_then(|map| map.ok_or(Error::unavailable("it is stopping")));
+    Map::decode(&message.map_err(|error| control::at(source, error))?.map)
+}

@@ -1,0 +1,316 @@
+//! A put: every copy of every chunk, then the head, which makes it atomic. And a delete, which is only a head.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, future::join_all, stream};
+use headrace_proto::{
+    CHUNK_BYTES, ChunkId, Error, Kind, Partition, Result, Version, check_key, check_size,
+    checksum::ObjectChecksum,
+    frame::{Operation, Reply, malformed},
+    grpc::BucketInfo,
+};
+use tokio::time::Instant;
+
+use crate::{
+    Bucket, Source,
+    link::Body,
+    lookup::lookup,
+    node::Node,
+    read::probe,
+    route::{Failure, Search, Step, is_passing},
+};
+
+/// How many chunks one put has in flight, which bounds the memory of a streaming put.
+pub(crate) const CHUNKS_IN_FLIGHT: usize = 16;
+/// A put that took longer checks that its first chunks have not been evicted meanwhile.
+const RECHECK_AFTER: Duration = Duration::from_secs(60);
+
+/// How a put behaves.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct PutOptions {
+    /// Leave an existing object alone. Always so in an immutable bucket.
+    pub if_absent: bool,
+    /// How long the object lives, in place of the bucket's setting.
+    pub ttl: Option<Duration>,
+}
+
+impl PutOptions {
+    #[must_use]
+    pub fn if_absent(self, if_absent: bool) -> Self {
+        Self { if_absent, ..self }
+    }
+
+    #[must_use]
+    pub fn ttl(self, ttl: impl Into<Option<Duration>>) -> Self {
+        Self { ttl: ttl.into(), ..self }
+    }
+}
+
+/// One version of one key, being written.
+pub(crate) struct Put {
+    bucket: Bucket,
+    info: Arc<BucketInfo>,
+    key: String,
+    version: Version,
+    options: PutOptions,
+    started: Instant,
+    first_epoch: u64,
+}
+
+/// The chunks of a put so far.
+#[derive(Default)]
+pub(crate) struct Contents {
+    checksum: ObjectChecksum,
+    pub size: u64,
+}
+
+/// A chunk with its sums, ready to send.
+#[derive(Clone)]
+pub(crate) struct Chunk {
+    index: u32,
+    bytes: Source,
+    sums: Bytes,
+}
+
+impl Put {
+    pub async fn start(bucket: &Bucket, info: &Arc<BucketInfo>, key: &str, options: PutOptions) -> Result<Self> {
+        check_key(key)?;
+        if options.ttl.is_some_and(|ttl| ttl < Duration::from_millis(1)) {
+            return Err(Error::invalid("the time to live must be at least 1 ms; leave it out to keep the object"));
+        }
+        Ok(Self {
+            bucket: bucket.clone(),
+            info: info.clone(),
+            key: key.into(),
+            version: Version::random(),
+            options: options.if_absent(options.if_absent || info.immutable),
+            started: Instant::now(),
+            first_epoch: bucket.step().await?.view.map.epoch,
+        })
+    }
+
+    /// Writes an object that is all in memory. Returns whether it was stored.
+    pub async fn write_all(&self, mut bytes: Source) -> Result<bool> {
+        check_size(bytes.len() as u64)?;
+        let mut contents = Contents::default();
+        if bytes.len() <= CHUNK_BYTES {
+            let only = (!bytes.is_empty()).then(|| self.sum(&mut contents, bytes));
+            return self.commit(&contents, only).await;
+        }
+        Box::pin(async {
+            if self.is_needless().await? {
+                return Ok(false);
+            }
+            let failure = &std::sync::OnceLock::new();
+            let chunks = std::iter::from_fn(|| {
+                (!bytes.is_empty() && failure.get().is_none())
+                    .then(|| self.sum(&mut contents, bytes.split_to(CHUNK_BYTES)))
+            });
+            // Every write is awaited, even after a failure, because each may be reading the caller's memory.
+            let write = |chunk| async move { drop(self.write_chunk(chunk).await.map_err(|error| failure.set(error))) };
+            stream::iter(chunks).for_each_concurrent(CHUNKS_IN_FLIGHT, write).await;
+            match failure.get() {
+                Some(error) => Err(error.clone()),
+                None => self.commit(&contents, None).await,
+            }
+        })
+        .await
+    }
+
+    /// Whether the key is known to be taken already, which spares sending a large object.
+    pub async fn is_needless(&self) -> Result<bool> {
+        if !self.options.if_absent {
+            return Ok(false);
+        }
+        Ok(lookup(&self.bucket, &self.info, &[&self.key]).await.remove(0)?.is_some())
+    }
+
+    /// Adds the next chunk to `contents`.
+    pub fn sum(&self, contents: &mut Contents, bytes: Source) -> Chunk {
+        let index = (contents.size / CHUNK_BYTES as u64) as u32;
+        contents.size += bytes.len() as u64;
+        let sums = contents.checksum.add_chunk(self.chunk_id(index), bytes.slices()).into();
+        Chunk { index, bytes, sums }
+    }
+
+    pub async fn write_chunk(&self, chunk: Chunk) -> Result<()> {
+        let mut step = self.bucket.step().await?;
+        while let Err(failure) = self.write_copies(&step, &chunk, 0).await {
+            step.again(failure).await?;
+        }
+        Ok(())
+    }
+
+    /// Writes the head. An object's `only` chunk travels with it, and any others must have been written.
+    pub async fn commit(&self, contents: &Contents, only: Option<Chunk>) -> Result<bool> {
+        let operation = Operation::Put {
+            version: self.version,
+            size: contents.size,
+            checksum: contents.checksum.value(),
+            ttl_ms: self.options.ttl.map(|ttl| ttl.as_millis().try_into().unwrap_or(u64::MAX)),
+            if_absent: self.options.if_absent,
+        };
+        let mut step = self.bucket.step().await?;
+        loop {
+            if only.is_none() && (step.view.map.epoch != self.first_epoch || self.started.elapsed() > RECHECK_AFTER) {
+                let count = contents.size.div_ceil(CHUNK_BYTES as u64) as u32;
+                let checks = stream::iter(0..count).map(|index| self.check_chunk(index));
+                Box::pin(checks.buffer_unordered(CHUNKS_IN_FLIGHT).try_collect::<()>()).await?;
+            }
+            let outcome = match self.info.is_ordered() {
+                true => self.commit_ordered(&step, &operation, only.as_ref()).await,
+                false => self.commit_unordered(&step, &operation, only.as_ref()).await,
+            };
+            match outcome {
+                Ok(stored) => return Ok(stored),
+                Err(failure) => step.again(failure).await?,
+            }
+        }
+    }
+
+    async fn commit_ordered(
+        &self,
+        step: &Step<'_>,
+        operation: &Operation,
+        only: Option<&Chunk>,
+    ) -> Result<bool, Failure> {
+        let mut owners = step.view.owners(self.chunk_id(0).partition());
+        let first = owners.next().ok_or_else(Failure::no_owner)?;
+        if let Some(chunk) = only.filter(|_| owners.len() > 0) {
+            Box::pin(self.write_copies(step, chunk, 1)).await?;
+        }
+        self.send(step, first, operation.clone(), only).await
+    }
+
+    /// Immutable heads need no order, so each copy is sent like a chunk, and may be sent twice.
+    async fn commit_unordered(
+        &self,
+        step: &Step<'_>,
+        operation: &Operation,
+        only: Option<&Chunk>,
+    ) -> Result<bool, Failure> {
+        let partition = self.chunk_id(0).partition();
+        let wanted = step.view.owners(partition).len();
+        let (mut copies, mut last_failure) = (0, None);
+        for node in step.view.head_holders(&self.info, partition) {
+            match self.send(step, node, operation.clone(), only).await {
+                Ok(false) if copies == 0 => return Ok(false),
+                Ok(_) => copies += 1,
+                Err(failure) if is_passing(&failure.error) || failure.error.kind() == Kind::Unconfirmed => {
+                    last_failure = Some(failure);
+                }
+                Err(failure) => return Err(failure),
+            }
+            if copies == wanted {
+                break;
+            }
+        }
+        if copies > 0 { Ok(true) } else { Err(last_failure.unwrap_or_else(Failure::no_owner)) }
+    }
+
+    /// Sends a chunk to its owners after the first `skipped`, and to a stand-in for each that cannot be reached.
+    async fn write_copies(&self, step: &Step<'_>, chunk: &Chunk, skipped: usize) -> Result<(), Failure> {
+        let partition = self.chunk_id(chunk.index).partition();
+        let write =
+            |node| self.send(step, node, Operation::Write { version: self.version, index: chunk.index }, Some(chunk));
+        let owners = step.view.owners(partition);
+        let wanted = owners.len();
+        let mut failures: Vec<_> =
+            join_all(owners.skip(skipped).map(write)).await.into_iter().filter_map(Result::err).collect();
+        if let Some(lasting) = failures.iter().find(|failure| failure.error.kind() != Kind::Unavailable) {
+            return Err(lasting.clone());
+        }
+        if !failures.is_empty() {
+            let stand_ins: Vec<_> = step.view.stand_ins(partition).collect();
+            for node in stand_ins {
+                if !failures.is_empty() && write(node).await.is_ok() {
+                    failures.pop();
+                }
+            }
+        }
+        // An immutable bucket stays writable with fewer copies. Elsewhere the next map drops the absent owner.
+        let needed = if self.info.is_ordered() { wanted.min(step.view.map.replicas.into()) } else { 1 };
+        if wanted - failures.len() >= needed.max(1) {
+            Ok(())
+        } else {
+            Err(Failure::most_hopeful(failures).unwrap_or_else(Failure::no_owner))
+        }
+    }
+
+    /// Fails if a chunk that was written is no longer where readers will look.
+    async fn check_chunk(&self, index: u32) -> Result<()> {
+        let chunk = self.chunk_id(index);
+        let mut step = self.bucket.step().await?;
+        loop {
+            let mut search = Search::chunk(&step.view, &self.info, chunk.partition(), None);
+            while let Some(member) = search.next(&step.view) {
+                let node = step.view.node(member);
+                match probe(&step.view, node, chunk, false, step.deadline).await {
+                    Ok(true) => return Ok(()),
+                    Ok(false) => search.missed(),
+                    Err(error) => search.failed(node, error),
+                }
+            }
+            match search.conclude() {
+                Ok(()) => {
+                    return Err(Error::unavailable(
+                        "part of the object was evicted or moved while it was written; put it again",
+                    ));
+                }
+                Err(failure) => step.again(failure).await?,
+            }
+        }
+    }
+
+    async fn send(
+        &self,
+        step: &Step<'_>,
+        node: &Arc<Node>,
+        operation: Operation,
+        chunk: Option<&Chunk>,
+    ) -> Result<bool, Failure> {
+        let body = chunk.cloned().map_or(Body::None, |Chunk { bytes, sums, .. }| Body::Source { bytes, sums });
+        write_at(step, node, &self.info, &self.key, operation, body).await
+    }
+
+    fn chunk_id(&self, index: u32) -> ChunkId<'_> {
+        ChunkId { bucket: self.info.bucket_id(), key: &self.key, version: self.version, index }
+    }
+}
+
+/// Returns whether the key existed.
+pub(crate) async fn delete(bucket: &Bucket, info: &BucketInfo, key: &str) -> Result<bool> {
+    check_key(key)?;
+    let mut step = bucket.step().await?;
+    loop {
+        let holders = step.view.head_holders(info, Partition::of_key(info.bucket_id(), key));
+        let deletes = holders.into_iter().map(|node| write_at(&step, node, info, key, Operation::Delete, Body::None));
+        // Where several nodes hold the head it cannot go stale, so one that is away may keep it.
+        let outcome = join_all(deletes).await.into_iter().reduce(|one, other| match (one, other) {
+            (Ok(one), Ok(other)) => Ok(one || other),
+            (one, other) => one.or(other),
+        });
+        match outcome.unwrap_or_else(|| Err(Failure::no_owner())) {
+            Ok(existed) => return Ok(existed),
+            Err(failure) => step.again(failure).await?,
+        }
+    }
+}
+
+/// Returns whether the write changed anything.
+async fn write_at(
+    step: &Step<'_>,
+    node: &Arc<Node>,
+    info: &BucketInfo,
+    key: &str,
+    operation: Operation,
+    mut body: Body,
+) -> Result<bool, Failure> {
+    let answer = node.call(step.view.request(info.bucket_id(), key, operation), &mut body, step.deadline).await;
+    match answer.map_err(|error| Failure::at(node, error))?.reply {
+        Reply::Written { changed } => Ok(changed),
+        _ => Err(malformed("it does not answer a write").into()),
+    }
+}

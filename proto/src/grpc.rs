@@ -1,0 +1,56 @@
+//! The generated control-plane messages and services, and their conversions.
+
+use crate::{Error, Result, Version};
+
+tonic::include_proto!("headrace.v1");
+
+/// For gRPC reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The most keys in one `Lookup`, and the most entries in one page of `List`. Both keep a message below gRPC's 4 MiB.
+pub const MAX_LOOKUP_KEYS: usize = 1024;
+pub const MAX_LIST_ENTRIES: usize = 1000;
+
+impl BucketInfo {
+    pub fn bucket_id(&self) -> crate::BucketId {
+        crate::BucketId(self.id)
+    }
+
+    /// Whether heads can go stale, and so pass through their partition's first owner alone.
+    pub fn is_ordered(&self) -> bool {
+        !self.immutable && self.origin.is_none()
+    }
+}
+
+impl From<crate::Head> for Head {
+    fn from(crate::Head { version, size, checksum, written_ms, expires_ms, pinned }: crate::Head) -> Self {
+        Self { version: version.0.to_be_bytes().into(), size, checksum, written_ms, expires_ms, pinned }
+    }
+}
+
+impl TryFrom<Head> for crate::Head {
+    type Error = Error;
+
+    fn try_from(Head { version, size, checksum, written_ms, expires_ms, pinned }: Head) -> Result<Self> {
+        let version = version.try_into().map_err(|_| Error::internal("a head's version is not 16 bytes long"))?;
+        Ok(Self { version: Version(u128::from_be_bytes(version)), size, checksum, written_ms, expires_ms, pinned })
+    }
+}
+
+impl From<Result<Option<crate::Head>>> for LookupResult {
+    fn from(result: Result<Option<crate::Head>>) -> Self {
+        match result {
+            Ok(head) => Self { head: head.map(Head::from), error: None },
+            Err(error) => Self { head: None, error: postcard::to_stdvec(&error).ok() },
+        }
+    }
+}
+
+impl From<LookupResult> for Result<Option<crate::Head>> {
+    fn from(result: LookupResult) -> Self {
+        match result.error {
+            Some(error) => Err(postcard::from_bytes(&error).unwrap_or_else(|_| Error::internal("unreadable error"))),
+            None => result.head.map(TryInto::try_into).transpose(),
+        }
+    }
+}
