@@ -156,5 +156,6 @@ async fn open(shared: &Shared, source: &Address, request: WatchMapRequest) -> Re
 async fn next(source: &Address, maps: &mut Streaming<EncodedMap>) -> Result<Map> {
     let message =
         maps.message().await.map_err(Error::from).and_then(|map| map.ok_or(Error::unavailable("it is stopping")));
-    Map::decode(&message.map_err(|error| control::at(source, error))?.map)
+    let map = Map::decode(&message.map_err(|error| control::at(source, error))?.map);
+    map.map_err(|error| Error::internal(format!("node {source} sent a map that this SDK cannot use: {error}")))
 }
