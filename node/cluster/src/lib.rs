@@ -1,1 +1,23 @@
+//! How a cluster's map changes and how its heads stay fresh. Nothing here does I/O or reads a clock.
+//!
+//! A node's driver feeds an [`Engine`] with events and the time, and carries out the [`Action`]s that it returns.
+//! The simulation in this crate's tests is a second such driver. `docs/cluster.md` explains the rules.
 
+mod doubts;
+mod engine;
+mod fence;
+mod heads;
+mod message;
+pub mod placement;
+mod planner;
+mod rules;
+#[cfg(test)]
+mod simulation;
+mod stream;
+mod timing;
+
+pub use engine::{Access, Action, DiskWrite, Engine, Identity, Saved};
+pub use heads::{Condition, HeadKey, Heads, Outcome, Page, Update, Write};
+pub use message::Message;
+pub use planner::{Mark, View};
+pub use timing::Timing;

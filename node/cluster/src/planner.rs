@@ -1,0 +1,187 @@
+//! When a node proposes the next map, and which nodes it then takes to be present, absent or gone.
+//!
+//! Any node could do this, since etcd's compare-and-swap decides. To spare etcd, the first registered node does, and
+//! the next few step in if it does not.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use headrace_proto::{
+    NodeId, Partition,
+    placement::{Map, Member, MemberState},
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Timing,
+    placement::{Candidate, Facts, next_map, voters},
+};
+
+const PLANNERS: usize = 3;
+/// How long each planner leaves to the one before it, and waits before it repeats a proposal.
+const TURN: Duration = Duration::from_secs(2);
+/// Every node reads each map, so the least time between two grows with the cluster.
+const PAUSE_PER_MEMBER: Duration = Duration::from_millis(2);
+/// The longest that finished copies wait for others to share a map with.
+const COPY_BATCH_PERIOD: Duration = Duration::from_secs(30);
+
+/// What etcd held at one revision.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct View {
+    /// Of the map; 0 if there is none.
+    pub epoch: u64,
+    /// The nodes that hold a lease. One that is stopping calls itself absent.
+    pub registered: BTreeMap<NodeId, Member>,
+    pub marks: BTreeMap<NodeId, Mark>,
+}
+
+/// What an operator has said about a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Mark {
+    Drain,
+    /// It is powered off. It must not register or serve until it has a map without itself.
+    Forget,
+}
+
+impl View {
+    /// The registered nodes that are not stopping.
+    pub(crate) fn running(&self) -> impl Iterator<Item = NodeId> + '_ {
+        self.registered.values().filter(|member| member.state != MemberState::Absent).map(|member| member.id)
+    }
+
+    pub(crate) fn planners(&self) -> impl Iterator<Item = NodeId> + '_ {
+        self.running().take(PLANNERS)
+    }
+
+    pub(crate) fn forgotten(&self) -> impl Iterator<Item = NodeId> + '_ {
+        self.marks.iter().filter(|(_, mark)| **mark == Mark::Forget).map(|(node, _)| *node)
+    }
+}
+
+pub(crate) struct Planner {
+    timing: Timing,
+    me: NodeId,
+    pub view: View,
+    registered_at: Option<Duration>,
+    /// When this node first saw each member without a lease, or stopping.
+    missing_since: BTreeMap<NodeId, Duration>,
+    facts: Facts,
+    /// How many of the map's owners are still copying.
+    newcomers: usize,
+    adopted_at: Duration,
+    /// Since when the facts may call for a new map.
+    due_since: Option<Duration>,
+}
+
+impl Planner {
+    pub fn new(timing: Timing, me: NodeId) -> Self {
+        Self {
+            timing,
+            me,
+            view: View::default(),
+            registered_at: None,
+            missing_since: BTreeMap::new(),
+            facts: Facts::default(),
+            newcomers: 0,
+            adopted_at: Duration::ZERO,
+            due_since: None,
+        }
+    }
+
+    pub fn adopt(&mut self, now: Duration, map: &Map) {
+        let owners = map.placements.iter().flat_map(|placement| &placement.owners);
+        self.newcomers = owners.filter(|owner| !owner.complete).count();
+        self.facts.copied.retain(|&(partition, node, since)| is_copying(map, partition, node, since));
+        (self.adopted_at, self.due_since) = (now, Some(now));
+        self.note_missing(now, map);
+    }
+
+    pub fn observe(&mut self, now: Duration, view: View, map: &Map) {
+        self.registered_at = view.registered.contains_key(&self.me).then(|| self.registered_at.unwrap_or(now));
+        self.view = view;
+        self.due_since.get_or_insert(now);
+        self.note_missing(now, map);
+    }
+
+    fn note_missing(&mut self, now: Duration, map: &Map) {
+        let running: BTreeSet<_> = self.view.running().collect();
+        let missing = map.members.iter().map(|member| member.id).filter(|id| !running.contains(id));
+        self.missing_since = missing.map(|id| (id, self.missing_since.get(&id).copied().unwrap_or(now))).collect();
+    }
+
+    pub fn note_copied(&mut self, map: &Map, node: NodeId, copied: Vec<(Partition, u64)>) {
+        let current = copied.into_iter().filter(|&(partition, since)| is_copying(map, partition, node, since));
+        self.facts.copied.extend(current.map(|(partition, since)| (partition, node, since)));
+    }
+
+    /// Whether this node would look for a next map now, if the current one were settled.
+    pub fn is_due(&mut self, now: Duration, map: &Map) -> bool {
+        let Some(rank) = self.view.planners().position(|node| node == self.me) else { return false };
+        if self.view.epoch != map.epoch {
+            return false;
+        }
+        let members = self.candidates(now, map);
+        let copied = self.facts.copied.len();
+        let copies_due = 2 * copied >= self.newcomers || now >= self.adopted_at + COPY_BATCH_PERIOD;
+        if members != self.facts.members || (copied > 0 && copies_due) {
+            self.facts.members = members;
+            self.due_since.get_or_insert(now);
+        }
+        now >= self.adopted_at + PAUSE_PER_MEMBER * map.members.len() as u32
+            && self.due_since.is_some_and(|since| now >= since + TURN * rank as u32)
+    }
+
+    /// Call only when due, and when `map` is settled.
+    pub fn propose(&mut self, now: Duration, map: &Map) -> Option<Map> {
+        self.facts.forgotten = self.view.forgotten().collect();
+        // A map that too few nodes are there to settle would only block the one that follows their return.
+        let (present, missing): (Vec<_>, Vec<_>) = voters(map)
+            .filter(|voter| !self.facts.forgotten.contains(voter))
+            .partition(|voter| self.view.registered.contains_key(voter));
+        let next = (present.len() >= missing.len()).then(|| next_map(map, &self.facts)).flatten();
+        self.due_since = next.is_some().then_some(now + TURN);
+        next
+    }
+
+    fn candidates(&self, now: Duration, map: &Map) -> Vec<Candidate> {
+        let known: BTreeSet<_> = map.members.iter().map(|member| member.id).collect();
+        let joining = self.view.running().filter(|id| !known.contains(id)).map(|id| &self.view.registered[&id]);
+        map.members.iter().chain(joining).filter_map(|member| self.candidate(now, map, member)).collect()
+    }
+
+    fn candidate(&self, now: Duration, map: &Map, member: &Member) -> Option<Candidate> {
+        let mark = self.view.marks.get(&member.id);
+        let draining = mark == Some(&Mark::Drain);
+        let registration = self.view.registered.get(&member.id);
+        let missing_for = self.missing_since.get(&member.id).map(|since| now.saturating_sub(*since));
+        let state = match missing_for {
+            _ if mark == Some(&Mark::Forget) => return None,
+            Some(time) if member.state == MemberState::Absent => {
+                if time >= self.timing.grace || (draining && owns_nothing(map, member.id)) {
+                    return None;
+                }
+                MemberState::Absent
+            }
+            Some(time) if registration.is_some() || self.believes_missing(now, time) => MemberState::Absent,
+            _ if draining => MemberState::Draining,
+            _ => MemberState::Up,
+        };
+        Some(Candidate { member: Member { state, ..registration.unwrap_or(member).clone() }, draining })
+    }
+
+    /// When etcd drops everybody's lease at once, each node gets the time to take a new one.
+    fn believes_missing(&self, now: Duration, missing_for: Duration) -> bool {
+        missing_for >= self.timing.lease / 5 && self.registered_at.is_some_and(|at| now >= at + self.timing.lease)
+    }
+}
+
+fn is_copying(map: &Map, partition: Partition, node: NodeId, since: u64) -> bool {
+    let mut owners = map.owners(partition).iter();
+    owners.any(|owner| !owner.complete && owner.since == since && map.member(owner.member).id == node)
+}
+
+fn owns_nothing(map: &Map, node: NodeId) -> bool {
+    map.placements.iter().flat_map(|placement| &placement.owners).all(|owner| map.member(owner.member).id != node)
+}
