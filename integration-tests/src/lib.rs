@@ -1,1 +1,28 @@
+//! Starts real Headrace processes for tests. Build them first: `cargo build --workspace --bins`.
+//!
+//! Everything here panics when it fails, prints the logs of its processes if the test fails, and ends those processes
+//! when it is dropped or the test is killed. Calls that start or stop a process block, so a test with traffic in the
+//! background needs a multi-threaded runtime.
 
+mod cli;
+mod cluster;
+mod content;
+mod etcd;
+mod network;
+mod node;
+mod ports;
+mod process;
+mod support;
+
+pub use cli::{Cli, Output};
+pub use cluster::Cluster;
+pub use content::Content;
+pub use etcd::Etcd;
+pub use network::{Host, Network};
+pub use node::{Node, NodeSpec, TOKEN};
+pub use ports::Ports;
+pub use process::{Process, binary, command, in_own_process};
+pub use support::{
+    GIB, KIB, MIB, PATIENCE, assert_mentions, create_bucket, create_bucket_with, eventually, seeded, setting,
+    wait_until,
+};

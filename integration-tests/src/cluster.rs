@@ -1,0 +1,101 @@
+//! Nodes that share an etcd.
+
+use std::time::Duration;
+
+use headrace::{Client, Config};
+use headrace_proto::{
+    grpc::{WatchMapRequest, cache_client::CacheClient},
+    placement::{Map, MemberState},
+};
+
+use crate::{Cli, Etcd, Node, NodeSpec, wait_until};
+
+/// How long one node may take to send its map before it counts as not having one.
+const MAP_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct Cluster {
+    pub nodes: Vec<Node>,
+    pub etcd: Etcd,
+    replicas: u8,
+}
+
+impl Cluster {
+    /// Default nodes on loopback. Returns once the cluster is at rest.
+    pub fn start(nodes: usize, replicas: u8) -> Self {
+        Self::start_with(Etcd::start(), replicas, vec![Node::spec(); nodes])
+    }
+
+    pub fn start_with(etcd: Etcd, replicas: u8, specs: impl IntoIterator<Item = NodeSpec>) -> Self {
+        let mut cluster = Self { nodes: Vec::new(), etcd, replicas };
+        cluster.nodes = specs.into_iter().map(|spec| cluster.member(spec).spawn()).collect();
+        cluster.nodes.iter_mut().for_each(Node::wait_until_serving);
+        cluster.wait_until_at_rest();
+        cluster
+    }
+
+    /// Adds a node. Returns once it serves, which may be before any data has moved.
+    pub fn join(&mut self, spec: NodeSpec) {
+        self.nodes.push(self.member(spec).start());
+    }
+
+    /// Settings for a client that knows every node, over TCP.
+    pub fn config(&self) -> Config {
+        let mut config = self.nodes[0].config();
+        config.endpoint = self.nodes.iter().map(Node::endpoint).collect::<Vec<_>>().join(",");
+        config
+    }
+
+    pub fn client(&self) -> Client {
+        Client::new(self.config()).expect("valid settings")
+    }
+
+    pub fn cli(&self) -> Cli {
+        Cli::default().with_config(&self.config())
+    }
+
+    /// Waits until all of `nodes` have one map, in which they are up and every partition is whole and at home.
+    pub fn wait_until_at_rest(&self) -> Map {
+        wait_until("the cluster is at rest", || {
+            let mut maps = self.nodes.iter().map(Node::map);
+            let map = maps.next()?.filter(|map| self.is_at_rest(map))?;
+            maps.all(|other| other.is_some_and(|other| other.epoch == map.epoch)).then_some(map)
+        })
+    }
+
+    fn is_at_rest(&self, map: &Map) -> bool {
+        let up = |node: &Node| {
+            map.members.iter().any(|member| member.address == node.endpoint() && member.state == MemberState::Up)
+        };
+        let copies = self.nodes.len().min(self.replicas.into());
+        self.nodes.iter().all(up)
+            && map.placements.iter().all(|placement| {
+                let (owners, homes) = (&placement.owners, &placement.homes);
+                (owners.len(), homes.len()) == (copies, copies)
+                    && owners[0].member == homes[0]
+                    && owners.iter().all(|owner| owner.complete && homes.contains(&owner.member))
+            })
+    }
+
+    fn member(&self, spec: NodeSpec) -> NodeSpec {
+        spec.etcd(&self.etcd).flag("--replicas", self.replicas)
+    }
+}
+
+impl Node {
+    /// The node's current map, if it answers.
+    pub fn map(&self) -> Option<Map> {
+        let Config { endpoint, token, .. } = self.config();
+        let ask = async move {
+            let mut request = tonic::Request::new(WatchMapRequest::default());
+            request.metadata_mut().insert("authorization", format!("Bearer {}", token?).parse().ok()?);
+            let mut cache = CacheClient::connect(format!("http://{endpoint}")).await.ok()?;
+            Map::decode(&cache.watch_map(request).await.ok()?.into_inner().message().await.ok()??.map).ok()
+        };
+        // A thread of its own, because the caller may be inside a runtime.
+        let asker = std::thread::spawn(|| {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
+            runtime.block_on(async { tokio::time::timeout(MAP_TIMEOUT, ask).await.ok()? })
+        });
+        asker.join().expect("ask for the map")
+    }
+}

@@ -1,0 +1,68 @@
+//! Small helpers that most tests share.
+
+use std::{
+    fmt::Display,
+    time::{Duration, Instant},
+};
+
+use headrace::{Bucket, BucketInfo, Client};
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+pub const GIB: usize = 1 << 30;
+
+/// How long anything may take before it counts as a hang. It allows for a heavily loaded machine.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+const POLL_EVERY: Duration = Duration::from_millis(20);
+
+/// Blocks until `probe` finds something.
+#[track_caller]
+pub fn wait_until<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        if let Some(found) = probe() {
+            return found;
+        }
+        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(POLL_EVERY);
+    }
+}
+
+/// Waits until `holds`.
+pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let poll = async {
+        while !holds().await {
+            tokio::time::sleep(POLL_EVERY).await;
+        }
+    };
+    tokio::time::timeout(PATIENCE, poll).await.unwrap_or_else(|_| panic!("gave up waiting until {what}"));
+}
+
+/// A number from the environment, for runs that are longer or other than CI's.
+pub fn setting(variable: &str, default: u64) -> u64 {
+    std::env::var(variable).map_or(default, |text| text.trim().parse().expect("the setting is a whole number"))
+}
+
+/// Random numbers from `HEADRACE_TEST_SEED`.
+pub fn seeded() -> fastrand::Rng {
+    let seed = setting("HEADRACE_TEST_SEED", 1);
+    println!("HEADRACE_TEST_SEED={seed}");
+    fastrand::Rng::with_seed(seed)
+}
+
+/// Checks that a message holds each of `words`, in any case.
+#[track_caller]
+pub fn assert_mentions(message: impl Display, words: &[&str]) {
+    let message = message.to_string();
+    for word in words {
+        assert!(message.to_lowercase().contains(&word.to_lowercase()), "{word:?} is missing from: {message}");
+    }
+}
+
+pub async fn create_bucket(client: &Client, name: &str) -> Bucket {
+    create_bucket_with(client, BucketInfo { name: name.into(), ..Default::default() }).await
+}
+
+pub async fn create_bucket_with(client: &Client, settings: BucketInfo) -> Bucket {
+    client.bucket(&client.create_bucket(settings).await.expect("create a bucket").name)
+}
