@@ -62,10 +62,10 @@ pub trait Heads {
     fn head(&self, key: &HeadKey) -> Option<Head>;
 }
 
-/// A run of one partition's heads, in an order that all nodes share.
+/// A run of some partitions' heads, in an order that all nodes share.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Page {
-    pub heads: Vec<(HeadKey, Head)>,
+    pub heads: Vec<(Partition, HeadKey, Head)>,
     /// What the next page comes after; `None` on the last page.
     pub next: Option<HeadKey>,
 }

@@ -88,32 +88,19 @@ pub(crate) enum Back {
 pub(crate) struct Entry {
     /// The sender's epoch. The receiver holds the entry back until it has that map too.
     pub epoch: u64,
-    pub partition: Partition,
     pub item: Item,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Item {
     /// The orderer's writes to this partition from `oldest_unfinished` on may not have reached every owner yet.
-    Write {
-        orderer: Orderer,
-        id: u64,
-        oldest_unfinished: u64,
-        update: Update,
-    },
-    /// A newcomer asks the first owner for heads.
-    Copy {
-        after: Option<HeadKey>,
-    },
-    Page {
-        term: u64,
-        after: Option<HeadKey>,
-        page: Page,
-    },
+    Write { partition: Partition, orderer: Orderer, id: u64, oldest_unfinished: u64, update: Update },
+    /// A newcomer asks the first owner for heads. One pass over the index serves all the partitions.
+    Copy { partitions: Vec<Partition>, after: Option<HeadKey> },
+    /// Covers those of the partitions that the sender serves, each given with its term.
+    Page { terms: Vec<(Partition, u64)>, after: Option<HeadKey>, page: Page },
     /// Nobody serves the partition under a term before this one any more.
-    Released {
-        term: u64,
-    },
+    Released { partition: Partition, term: u64 },
 }
 
 /// One process's time as a partition's first owner.
@@ -124,16 +111,15 @@ pub(crate) struct Orderer {
 }
 
 impl Entry {
-    /// An upper bound on the encoded size.
+    /// About the encoded size.
     pub(crate) fn size_bytes(&self) -> usize {
         const FIXED_BYTES: usize = 160;
         let of_key = |key: &HeadKey| FIXED_BYTES + key.key.len();
         match &self.item {
             Item::Write { update, .. } => of_key(&update.key),
-            Item::Copy { after } => after.as_ref().map_or(FIXED_BYTES, of_key),
-            Item::Page { after, page, .. } => {
-                let keys = page.heads.iter().map(|(key, _)| key).chain(after).chain(&page.next);
-                FIXED_BYTES + keys.map(of_key).sum::<usize>()
+            Item::Copy { partitions, .. } => size_of_val(&partitions[..]),
+            Item::Page { terms, page, .. } => {
+                size_of_val(&terms[..]) + page.heads.iter().map(|(_, key, _)| of_key(key)).sum::<usize>()
             }
             Item::Released { .. } => FIXED_BYTES,
         }

@@ -7,7 +7,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use crate::{
     Timing,
-    message::{Back, Entry, Forward},
+    message::{Back, Entry, Forward, Item},
 };
 
 /// Keeps a message well below what gRPC accepts, even when its last entry is a full page.
@@ -43,6 +43,11 @@ impl Sender {
 
     pub fn backlog(&self) -> usize {
         self.queue.len()
+    }
+
+    /// Whether a request to copy is among the entries that the receiver has not synced.
+    pub fn has_copy_request(&self) -> bool {
+        self.queue.iter().any(|entry| matches!(entry.item, Item::Copy { .. }))
     }
 
     /// Gives up on some entries. The rest are numbered anew, which takes a new stream.

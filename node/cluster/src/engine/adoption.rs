@@ -4,8 +4,12 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use headrace_proto::{Partition, placement::Map};
 
-use super::{DiskWrite, Engine, Then, following::Ownership};
-use crate::{message::Entry, placement::voters, rules::Rule};
+use super::{DiskWrite, Engine, Then, copying::Progress, following::Ownership};
+use crate::{
+    message::{Entry, Item},
+    placement::voters,
+    rules::Rule,
+};
 
 impl Engine {
     /// Moves on to `map`, from etcd or a member, unless it is no newer than the current one.
@@ -28,8 +32,11 @@ impl Engine {
                 lost.push(partition);
             }
             if let Some(owner) = mine {
-                let ownership = self.owned.entry(partition).or_insert_with(|| Ownership::new(owner, placement.term));
-                ownership.follow(owner);
+                let ownership =
+                    self.owned.entry(partition).or_insert_with(|| Ownership::new(owner.since, placement.term));
+                if owner.complete {
+                    ownership.copy = Progress::Complete;
+                }
             }
             self.adopt_term(now, partition, Some(placement.owners[0].member) == me, is_next);
         }
@@ -44,16 +51,17 @@ impl Engine {
         self.drop_undeliverable();
         self.plan_copies();
         for peer in self.receivers.keys().copied().collect::<Vec<_>>() {
-            self.take_entries(peer);
+            self.take_entries(now, peer);
         }
     }
 
-    /// Forgets what is queued for absent nodes about partitions that they have lost. A present node refuses it itself.
+    /// Forgets what is queued for absent nodes, but for the writes that must wait for them.
     fn drop_undeliverable(&mut self) {
         let map = &self.map;
         let present: BTreeSet<_> = voters(map).collect();
         for (peer, sender) in self.out.senders.iter_mut().filter(|(peer, _)| !present.contains(peer)) {
-            sender.retain(|Entry { epoch, partition, .. }| {
+            sender.retain(|Entry { epoch, item }| {
+                let Item::Write { partition, .. } = item else { return false };
                 map.owners(*partition).iter().any(|owner| map.member(owner.member).id == *peer && owner.since <= *epoch)
             });
         }

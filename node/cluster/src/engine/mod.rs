@@ -1,9 +1,10 @@
 //! One node's part in the cluster, as a state machine.
 //!
 //! This file takes events in and hands actions out. `adoption` follows the map, `ordering` is the first owner's side
-//! of a partition, and `following` that of the other owners.
+//! of a partition and `following` that of the other owners. `copying` brings a newcomer its heads.
 
 mod adoption;
+mod copying;
 mod following;
 mod ordering;
 
@@ -16,8 +17,9 @@ use std::{
 use headrace_proto::{NodeId, Partition, placement::Map};
 
 use self::{
-    following::{Copies, Ownership},
-    ordering::{Scan, Term},
+    copying::{Copies, Scan},
+    following::Ownership,
+    ordering::Term,
 };
 use crate::{
     HeadKey, Heads, Message, Outcome, Timing, Update, View,
@@ -55,8 +57,8 @@ pub enum Action {
     Send(NodeId, Message),
     /// Answers [`Engine::write`].
     Finish { ticket: u64, outcome: Outcome },
-    /// Read a page of heads, and pass it to [`Engine::scanned`].
-    Scan { scan: u64, partition: Partition, after: Option<HeadKey> },
+    /// Read a page of these partitions' heads, and always answer with [`Engine::scanned`].
+    Scan { newcomer: NodeId, partitions: Vec<Partition>, after: Option<HeadKey> },
     /// Fetch the chunks that this node lacks from the first owner, then call [`Engine::chunks_copied`].
     CopyChunks { partition: Partition, since: u64 },
     /// This node has a newer map or catalog: get them. Best effort.
@@ -71,7 +73,8 @@ pub enum Access {
     Closed,
     /// Heads may be read until [`Engine::serve_until`]. Writes go through the engine.
     Ordered,
-    /// There is no other owner, so writes may bypass the engine, provided that none is under way while it adopts a map.
+    /// There is no other owner, so writes may go straight to the disk's queue. The driver then holds writes back
+    /// from the engine while a new map is not stored, since only that makes the direct ones visible.
     Sole,
 }
 
@@ -91,7 +94,7 @@ enum Then {
     Answer { peer: NodeId, question: Question },
     TakeOver { partition: Partition, term: u64 },
     Applied { partition: Partition, id: u64 },
-    Scan { scan: u64 },
+    Scan { newcomer: NodeId },
     HeadsCopied { partition: Partition, since: u64 },
 }
 
@@ -116,8 +119,8 @@ impl Output {
         self.after_disk.push_back((self.disk_writes, then));
     }
 
-    fn stream(&mut self, peer: NodeId, epoch: u64, partition: Partition, item: Item) {
-        self.senders.entry(peer).or_default().push(Entry { epoch, partition, item });
+    fn stream(&mut self, peer: NodeId, epoch: u64, item: Item) {
+        self.senders.entry(peer).or_default().push(Entry { epoch, item });
     }
 }
 
@@ -138,7 +141,8 @@ pub struct Engine {
     terms: BTreeMap<Partition, Term>,
     /// Those of `terms` that may be waiting for the clock.
     changing: BTreeSet<Partition>,
-    scans: BTreeMap<u64, Scan>,
+    /// By the newcomer that asked.
+    scans: BTreeMap<NodeId, Scan>,
     copies: Copies,
     receivers: BTreeMap<NodeId, Option<Receiver>>,
     out: Output,
@@ -249,13 +253,13 @@ impl Engine {
                 if let Some(reply) = Receiver::receive(slot, message, || unique(&mut self.out.last_unique)) {
                     self.send(from, Body::Back(reply));
                 }
-                self.take_entries(from);
+                self.take_entries(now, from);
             }
             Body::Back(message) => {
                 let accepted = self.out.senders.get_mut(&from).map(|sender| sender.receive(now, message));
                 for entry in accepted.unwrap_or_default() {
-                    if let Item::Write { id, .. } = entry.item {
-                        self.follower_synced(from, entry.epoch, entry.partition, id);
+                    if let Item::Write { partition, id, .. } = entry.item {
+                        self.follower_synced(from, entry.epoch, partition, id);
                     }
                 }
             }
@@ -273,7 +277,7 @@ impl Engine {
             self.out.write(DiskWrite::Cleared(self.fence.cleared));
         }
         self.advance_terms(now);
-        self.tend_copies(now);
+        self.report_copies(now);
         let wants_to_plan = self.planner.is_due(now, &self.map);
         if wants_to_plan && self.fence.is_settled() {
             self.out.actions.extend(self.planner.propose(now, &self.map).map(Action::Propose));
@@ -317,7 +321,7 @@ impl Engine {
             Then::Answer { peer, question } => self.send(peer, Body::Answer(question)),
             Then::TakeOver { partition, term } => self.take_over(partition, term, heads),
             Then::Applied { partition, id } => self.applied(partition, id),
-            Then::Scan { scan } => self.start_scan(scan),
+            Then::Scan { newcomer } => self.start_scan(newcomer),
             Then::HeadsCopied { partition, since } => self.out.actions.push(Action::CopyChunks { partition, since }),
         }
     }

@@ -1,18 +1,15 @@
-//! The first owner's side of a partition: it takes over, orders writes, feeds newcomers and hands over.
+//! The first owner's side of a partition: it takes over, orders writes and hands over.
 //!
 //! A write reaches this node's own disk last, after every follower's. So whatever a get sees here is on all owners.
 
-use std::{
-    collections::{BTreeSet, VecDeque},
-    time::Duration,
-};
+use std::{collections::VecDeque, time::Duration};
 
 use headrace_proto::{NodeId, Partition};
 use smallvec::SmallVec;
 
 use super::{Access, Action, DiskWrite, Engine, Output, Then, unique};
 use crate::{
-    HeadKey, Heads, Outcome, Page, Update, Write,
+    HeadKey, Heads, Outcome, Update, Write,
     doubts::Doubts,
     message::{Item, Orderer},
     rules::Rule,
@@ -34,8 +31,6 @@ pub(super) struct Term {
     pending: VecDeque<Pending>,
     /// How many of `pending` have gone on to this node's disk.
     applying: usize,
-    /// The newcomers' requests that wait for this node to serve, or for a scan.
-    scans: Vec<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -64,14 +59,6 @@ struct Pending {
     client: Option<(u64, bool)>,
 }
 
-pub(super) struct Scan {
-    partition: Partition,
-    newcomer: NodeId,
-    after: Option<HeadKey>,
-    /// Keys that the stream carries instead, since what the scan finds for them may be older.
-    written: BTreeSet<HeadKey>,
-}
-
 impl Term {
     pub fn is_serving(&self) -> bool {
         self.phase == Phase::Serving
@@ -81,14 +68,30 @@ impl Term {
         self.pending.is_empty() && !matches!(self.phase, Phase::Releasing { .. })
     }
 
+    /// The term's number, if it is being served with `node` as a follower.
+    pub fn served_with(&self, node: NodeId) -> Option<u64> {
+        (self.is_serving() && self.followers.iter().any(|(other, _)| *other == node)).then_some(self.orderer.term)
+    }
+
+    /// The keys of the writes that have not gone to this node's disk yet.
+    pub fn unapplied_keys(&self) -> impl Iterator<Item = &HeadKey> {
+        self.pending.range(self.applying..).filter_map(|pending| Some(&pending.update.as_ref()?.key))
+    }
+
     /// Streams the pending writes from position `from` on to `followers`, and has them wait for those.
     fn replicate(&mut self, out: &mut Output, epoch: u64, partition: Partition, from: usize, followers: &Followers) {
         let Some(oldest_unfinished) = self.pending.front().map(|pending| pending.id) else { return };
         for Pending { id, update, waiting_for, .. } in self.pending.range_mut(from..) {
             let Some(update) = update else { continue };
             for (node, _) in followers {
-                let item = Item::Write { orderer: self.orderer, id: *id, oldest_unfinished, update: update.clone() };
-                out.stream(*node, epoch, partition, item);
+                let item = Item::Write {
+                    partition,
+                    orderer: self.orderer,
+                    id: *id,
+                    oldest_unfinished,
+                    update: update.clone(),
+                };
+                out.stream(*node, epoch, item);
             }
             if Rule::WaitForFollowers.holds() {
                 waiting_for.extend_from_slice(followers);
@@ -141,9 +144,7 @@ impl Engine {
         let unfinished = unfinished.find(|earlier| earlier.key == update.key).map(|earlier| earlier.head);
         let current = unfinished.unwrap_or_else(|| heads.head(&update.key));
         if condition.allows(current.as_ref()) {
-            for scan in &term.scans {
-                self.scans.entry(*scan).and_modify(|scan| _ = scan.written.insert(update.key.clone()));
-            }
+            self.scans.values_mut().for_each(|scan| scan.note_write(partition, &update.key));
             let changed = update.head.is_some() || current.is_some();
             term.enqueue(&mut self.out, self.map.epoch, partition, Some(update), Some((ticket, changed)));
         } else if unfinished.is_some() {
@@ -192,7 +193,6 @@ impl Engine {
         if term.phase == Phase::Aligning && term.pending.is_empty() {
             term.phase = Phase::Serving;
             ownership.expect("the first owner is an owner").doubts = Doubts::default();
-            term.scans.iter().for_each(|&scan| self.out.after_disk(Then::Scan { scan }));
         }
         let access = match term.phase {
             Phase::Serving if term.followers.is_empty() && term.pending.is_empty() => Access::Sole,
@@ -207,7 +207,7 @@ impl Engine {
             && term.pending.is_empty()
             && self.fence.known.stored >= next_term
         {
-            self.out.stream(successor, self.map.epoch, partition, Item::Released { term: next_term });
+            self.out.stream(successor, self.map.epoch, Item::Released { partition, term: next_term });
             self.abandon_term_before(partition, next_term);
         }
     }
@@ -251,7 +251,6 @@ impl Engine {
                         followers,
                         pending: VecDeque::new(),
                         applying: 0,
-                        scans: Vec::new(),
                     };
                     self.terms.insert(partition, term);
                     self.changing.insert(partition);
@@ -272,7 +271,6 @@ impl Engine {
         }
         let tickets = term.pending.into_iter().filter_map(|pending| pending.client);
         self.out.actions.extend(tickets.map(|(ticket, _)| Action::Finish { ticket, outcome: Outcome::Unknown }));
-        term.scans.iter().for_each(|scan| _ = self.scans.remove(scan));
     }
 
     pub(super) fn advance_terms(&mut self, now: Duration) {
@@ -322,40 +320,6 @@ impl Engine {
                 term.enqueue(&mut self.out, self.map.epoch, partition, Some(update), None);
             }
             self.progress(partition);
-        }
-    }
-
-    /// `newcomer` asks for the heads that follow `after`.
-    pub(super) fn request_scan(&mut self, partition: Partition, newcomer: NodeId, after: Option<HeadKey>) {
-        let Some(term) = self.terms.get_mut(&partition) else { return };
-        let is_repeat = term.scans.iter().any(|scan| self.scans[scan].newcomer == newcomer);
-        if is_repeat || term.followers.iter().all(|(node, _)| *node != newcomer) {
-            return;
-        }
-        let unapplied = term.pending.range(term.applying..).filter(|pending| pending.client.is_some());
-        let written = unapplied.filter_map(|pending| Some(pending.update.as_ref()?.key.clone())).collect();
-        let scan = unique(&mut self.out.last_unique);
-        self.scans.insert(scan, Scan { partition, newcomer, after, written });
-        term.scans.push(scan);
-        if term.is_serving() {
-            self.out.after_disk(Then::Scan { scan });
-        }
-    }
-
-    pub(super) fn start_scan(&mut self, scan: u64) {
-        if let Some(Scan { partition, after, .. }) = self.scans.get(&scan) {
-            self.out.actions.push(Action::Scan { scan, partition: *partition, after: after.clone() });
-        }
-    }
-
-    /// Answers [`Action::Scan`]; with `None` if the heads could not be read.
-    pub fn scanned(&mut self, scan: u64, page: Option<Page>) {
-        let Some(Scan { partition, newcomer, after, written }) = self.scans.remove(&scan) else { return };
-        let term = self.terms.get_mut(&partition).expect("a term's scans end with it");
-        term.scans.retain(|other| *other != scan);
-        if let Some(mut page) = page.filter(|_| term.is_serving()) {
-            page.heads.retain(|(key, _)| !written.contains(key));
-            self.out.stream(newcomer, self.map.epoch, partition, Item::Page { term: term.orderer.term, after, page });
         }
     }
 }

@@ -69,14 +69,15 @@ pub fn next_map(map: &Map, facts: &Facts) -> Option<Map> {
 /// The map to put into an emptied etcd. `newest` must be on the disk of every member that is not `forgotten`.
 ///
 /// A forgotten member may have acknowledged writes under a map that nobody else saw, so what it ordered starts empty.
-/// If enough were forgotten to settle such a map, everything does.
-pub fn refilled_map(newest: &Map, forgotten: BTreeSet<NodeId>) -> Option<Map> {
+/// If enough were forgotten to settle such a map, everything does. That map may itself come from a refill, so `clock`,
+/// which grows between any two refills, keeps their epochs apart.
+pub fn refilled_map(newest: &Map, forgotten: BTreeSet<NodeId>, clock: u64) -> Option<Map> {
     let remaining = newest.members.iter().filter(|member| !forgotten.contains(&member.id));
     let candidate =
         |member: &Member| Candidate { member: member.clone(), draining: member.state == MemberState::Draining };
     let facts = Facts { members: remaining.map(candidate).collect(), forgotten, copied: BTreeSet::new() };
     let lose_all = 2 * voters(newest).filter(|voter| facts.forgotten.contains(voter)).count() >= voters(newest).count();
-    successor(newest, &facts, newest.epoch + REFILL_EPOCH_GAP, |placement| {
+    successor(newest, &facts, newest.epoch.max(clock) + REFILL_EPOCH_GAP, |placement| {
         lose_all || facts.forgotten.contains(&newest.member(placement.owners[0].member).id)
     })
 }

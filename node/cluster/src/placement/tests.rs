@@ -130,8 +130,9 @@ fn a_sole_owner_keeps_its_partitions_while_absent_but_not_with_a_new_data_folder
 #[test]
 fn a_refill_empties_only_what_forgotten_nodes_ordered() {
     let before = cluster(2, &equal_nodes(3));
-    assert_eq!(refilled_map(&before, BTreeSet::new()).unwrap().placements, before.placements);
-    let after = refilled_map(&before, [before.members[2].id].into()).unwrap();
+    assert_eq!(refilled_map(&before, BTreeSet::new(), 0).unwrap().placements, before.placements);
+    let after = refilled_map(&before, [before.members[2].id].into(), 5000).unwrap();
+    assert!(after.epoch > 5000);
     for (old, new) in before.placements.iter().zip(&after.placements) {
         assert_eq!(old.owners[0].member == 2, new.owners[0].since == after.epoch);
     }

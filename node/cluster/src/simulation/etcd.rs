@@ -157,7 +157,11 @@ impl World {
             let input = Input::Map { era: self.etcd.era, map: newest.clone() };
             self.schedule(Duration::ZERO, Event::Node { to: Machine::index_of(*node), run: None, input });
         }
-        let Some(map) = refilled_map(&newest, forgotten.clone()).filter(|_| behind.is_empty()) else { return };
+        let Some(map) =
+            refilled_map(&newest, forgotten.clone(), self.now.as_millis() as u64).filter(|_| behind.is_empty())
+        else {
+            return;
+        };
         for node in &forgotten {
             self.machines[Machine::index_of(*node)].is_forgotten = true;
             self.etcd.leases.remove(node);

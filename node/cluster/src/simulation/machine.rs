@@ -44,11 +44,12 @@ impl Disk {
         }
     }
 
-    pub fn page(&self, partition: Partition, after: Option<HeadKey>) -> Page {
+    pub fn page(&self, partitions: &[Partition], after: Option<HeadKey>) -> Page {
         let start = after.map_or(Bound::Unbounded, |after| Bound::Excluded(after.bucket.0 as usize));
-        let heads = self.heads.range((start, Bound::Unbounded)).filter(|(key, _)| partition_of(**key) == partition);
-        let heads: Vec<_> = heads.take(PAGE_HEADS).map(|(key, head)| (head_key(*key), *head)).collect();
-        Page { next: heads.get(PAGE_HEADS - 1).map(|(key, _)| key.clone()), heads }
+        let heads =
+            self.heads.range((start, Bound::Unbounded)).map(|(&key, &head)| (partition_of(key), head_key(key), head));
+        let heads: Vec<_> = heads.filter(|(partition, ..)| partitions.contains(partition)).take(PAGE_HEADS).collect();
+        Page { next: heads.get(PAGE_HEADS - 1).map(|(_, key, _)| key.clone()), heads }
     }
 }
 

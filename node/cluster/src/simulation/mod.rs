@@ -2,6 +2,7 @@
 //!
 //! `HEADRACE_SIM_SEEDS=0..100000` chooses the seeds. A failure names its seed, and that seed replays it exactly.
 
+mod driver;
 mod etcd;
 mod faults;
 mod history;

@@ -1,0 +1,176 @@
+//! Feeds each simulated process's engine, and carries out its actions.
+
+use std::time::Duration;
+
+use headrace_proto::placement::{Member, MemberState};
+
+use super::{
+    etcd::{ETCD, Reply, Request},
+    machine::{Machine, Process, head_key, partition_of},
+    world::{Event, Input, TIMING, World, ms},
+};
+use crate::{Action, Engine, Heads, Identity, Mark, Timing};
+
+impl World {
+    /// A node starts only if it can read etcd, and if forgotten only once the map has let it go.
+    pub fn start(&mut self, index: usize) {
+        let machine = &mut self.machines[index];
+        let is_marked = self.etcd.marks.get(&machine.member.id) == Some(&Mark::Forget);
+        let map = match &self.etcd.map {
+            Some(map) => Some(map).filter(|map| !is_marked || map.index_of(machine.member.id).is_none()),
+            None => machine.disk.saved.map.as_ref().filter(|_| !machine.is_forgotten),
+        };
+        let Some(map) = map.filter(|_| self.now >= self.etcd.down_until.max(machine.muted_until[ETCD])) else {
+            return self.schedule(TIMING.lease / 2, Event::Start(index));
+        };
+        let run = self.rng.u64(..);
+        let me = Identity { node: machine.member.id, incarnation: machine.member.incarnation, run };
+        machine.process = Some(Process {
+            run,
+            engine: Engine::new(machine.clock(self.now), me, TIMING, machine.disk.saved.clone(), map.clone()),
+            access: Default::default(),
+            unsynced: Default::default(),
+            is_syncing: false,
+            revision: 0,
+            stop_by: None,
+        });
+        for input in [Input::PollEtcd, Input::Tick] {
+            self.schedule(Duration::ZERO, Event::Node { to: index, run: Some(run), input });
+        }
+    }
+
+    pub fn deliver(&mut self, to: usize, run: Option<u64>, input: Input) {
+        let machine = &self.machines[to];
+        let Some(process) = machine.process.as_ref().filter(|process| run.is_none_or(|run| run == process.run)) else {
+            return;
+        };
+        let (run, paused_for) = (process.run, machine.paused_until.saturating_sub(self.now));
+        if !paused_for.is_zero() {
+            let delay = paused_for + self.up_to(ms(20));
+            return self.schedule(delay, Event::Node { to, run: Some(run), input });
+        }
+        if let Some((delay, input)) = self.handle(to, input) {
+            self.schedule(delay, Event::Node { to, run: Some(run), input });
+        }
+        self.drive(to);
+    }
+
+    /// Feeds one input to a running process. Returns what that process is to get later as a result.
+    fn handle(&mut self, index: usize, input: Input) -> Option<(Duration, Input)> {
+        let machine = &mut self.machines[index];
+        let now = machine.clock(self.now);
+        let process = machine.process.as_mut()?;
+        let engine = &mut process.engine;
+        match input {
+            Input::Tick if process.stop_by.is_some_and(|by| by <= self.now || engine.has_handed_over()) => {
+                let node = machine.member.id;
+                self.crash_for(index, TIMING.fence);
+                self.revoke(node);
+            }
+            Input::Tick => {
+                engine.tick(now);
+                return Some((Timing::TICK, Input::Tick));
+            }
+            Input::PollEtcd => {
+                let state = if process.stop_by.is_some() { MemberState::Absent } else { MemberState::Up };
+                let member = Member { state, ..machine.member.clone() };
+                let left = machine.disk.saved.map.as_ref().filter(|map| map.index_of(member.id).is_none());
+                machine.is_forgotten &= left.is_none();
+                let request = Request::Poll { member, asked_at: now, left_in: left.map(|map| map.epoch) };
+                self.ask_etcd(index, request);
+                return Some((TIMING.confirm_period(), Input::PollEtcd));
+            }
+            Input::Etcd(Reply { era, revision, map, view, asked_at }) if era == self.etcd.era => {
+                map.into_iter().for_each(|map| engine.adopt(now, map));
+                asked_at.into_iter().for_each(|asked_at| engine.confirm(asked_at, view.epoch, 0));
+                if revision > process.revision {
+                    process.revision = revision;
+                    engine.observe(now, view);
+                }
+            }
+            Input::Map { era, map } if era == self.etcd.era => engine.adopt(now, map),
+            Input::Etcd(_) | Input::Map { .. } => {}
+            Input::Message(message) => engine.receive(now, message),
+            Input::Fetch { by } => {
+                let input = Input::Map { era: self.etcd.era, map: engine.map().clone() };
+                self.transmit(index, by, input);
+            }
+            Input::Synced(count) => {
+                process.unsynced.drain(..count).for_each(|write| machine.disk.apply(write));
+                process.is_syncing = false;
+                engine.synced(count);
+            }
+            Input::Scan { newcomer, partitions, after } => {
+                let page = machine.disk.page(&partitions, after);
+                return Some((self.up_to(ms(40)), Input::Scanned { newcomer, page }));
+            }
+            Input::Scanned { newcomer, page } => engine.scanned(newcomer, Some(page)),
+            Input::ChunksCopied { partition, since } => engine.chunks_copied(partition, since),
+            Input::Write { ticket, write } => {
+                self.history.set_term(ticket, engine.map().placement(write.partition).term);
+                engine.write(now, ticket, write, &machine.disk);
+            }
+            Input::Get { key, began } => {
+                if machine.serves(self.now, partition_of(key)) {
+                    let version = machine.disk.head(&head_key(key)).map(|head| head.version);
+                    self.history.end_get(self.now, key, began, version);
+                    self.last_seen[key] = version?;
+                    self.tally.hits += 1;
+                }
+            }
+        }
+        None
+    }
+
+    fn ask_etcd(&mut self, from: usize, request: Request) {
+        if let (Some(delay), Some(process)) = (self.transit(from, ETCD), &self.machines[from].process) {
+            self.schedule(delay, Event::Etcd { from, run: process.run, request });
+        }
+    }
+
+    /// Carries out what a process's engine asks for.
+    fn drive(&mut self, index: usize) -> Option<()> {
+        let machine = &mut self.machines[index];
+        let (now, is_disk_slow) = (machine.clock(self.now), self.now < machine.slow_disk_until);
+        let process = machine.process.as_mut()?;
+        let local = {
+            let run = Some(process.run);
+            move |input| Event::Node { to: index, run, input }
+        };
+        for action in process.engine.poll(now, &machine.disk) {
+            let process = self.machines[index].process.as_mut()?;
+            match action {
+                Action::Serve(partition, access) => process.access[partition.index()] = access,
+                Action::Disk(write) => process.unsynced.push_back(write),
+                Action::Send(to, message) => {
+                    if self.rng.u8(..100) < self.loss_percent {
+                        let (delay, input) = (self.up_to(TIMING.fence * 4), Input::Message(message.clone()));
+                        self.schedule(delay, Event::Node { to: Machine::index_of(to), run: None, input });
+                    }
+                    self.transmit(index, Machine::index_of(to), Input::Message(message));
+                }
+                Action::Finish { ticket, outcome } => {
+                    self.history.end_write(self.now, ticket, outcome, &mut self.tally)
+                }
+                Action::Scan { newcomer, partitions, after } => {
+                    let delay = self.up_to(ms(20));
+                    self.schedule(delay, local(Input::Scan { newcomer, partitions, after }));
+                }
+                Action::CopyChunks { partition, since } => {
+                    let delay = self.up_to(ms(100));
+                    self.schedule(delay, local(Input::ChunksCopied { partition, since }));
+                }
+                Action::Fetch(from) => self.transmit(index, Machine::index_of(from), Input::Fetch { by: index }),
+                Action::Propose(map) => self.ask_etcd(index, Request::Propose(map.into())),
+            }
+        }
+        let process = self.machines[index].process.as_mut()?;
+        if !process.is_syncing && !process.unsynced.is_empty() {
+            process.is_syncing = true;
+            let count = self.rng.usize(1..=process.unsynced.len());
+            let delay = self.up_to(if is_disk_slow { TIMING.fence } else { ms(5) });
+            self.schedule(delay, local(Input::Synced(count)));
+        }
+        Some(())
+    }
+}
