@@ -64,7 +64,9 @@ pub(crate) struct Planner {
     timing: Timing,
     me: NodeId,
     pub view: View,
-    registered_at: Option<Duration>,
+    /// Since when this node has been registered and has had answers from etcd without a break.
+    in_touch_since: Option<Duration>,
+    etcd_asked_at: Duration,
     /// When this node first saw each member without a lease, or stopping.
     missing_since: BTreeMap<NodeId, Duration>,
     facts: Facts,
@@ -81,7 +83,8 @@ impl Planner {
             timing,
             me,
             view: View::default(),
-            registered_at: None,
+            in_touch_since: None,
+            etcd_asked_at: Duration::ZERO,
             missing_since: BTreeMap::new(),
             facts: Facts::default(),
             newcomers: 0,
@@ -99,13 +102,25 @@ impl Planner {
     }
 
     pub fn observe(&mut self, now: Duration, view: View, map: &Map) {
-        self.registered_at = view.registered.contains_key(&self.me).then(|| self.registered_at.unwrap_or(now));
+        self.in_touch_since.take_if(|_| !view.registered.contains_key(&self.me));
         self.view = view;
         self.due_since.get_or_insert(now);
         self.note_missing(now, map);
     }
 
+    /// etcd has answered a question from `asked_at`.
+    pub fn hear_etcd(&mut self, asked_at: Duration) {
+        self.in_touch_since.take_if(|_| asked_at > self.etcd_asked_at + self.timing.lease);
+        self.etcd_asked_at = self.etcd_asked_at.max(asked_at);
+        if self.view.registered.contains_key(&self.me) {
+            self.in_touch_since.get_or_insert(asked_at);
+        }
+    }
+
     fn note_missing(&mut self, now: Duration, map: &Map) {
+        if self.view.epoch == 0 {
+            return self.missing_since.clear();
+        }
         let running: BTreeSet<_> = self.view.running().collect();
         let missing = map.members.iter().map(|member| member.id).filter(|id| !running.contains(id));
         self.missing_since = missing.map(|id| (id, self.missing_since.get(&id).copied().unwrap_or(now))).collect();
@@ -159,7 +174,9 @@ impl Planner {
         let state = match missing_for {
             _ if mark == Some(&Mark::Forget) => return None,
             Some(time) if member.state == MemberState::Absent => {
-                if time >= self.timing.grace || (draining && owns_nothing(map, member.id)) {
+                if (time >= self.timing.grace && self.believes_missing(now, time))
+                    || (draining && owns_nothing(map, member.id))
+                {
                     return None;
                 }
                 MemberState::Absent
@@ -171,9 +188,12 @@ impl Planner {
         Some(Candidate { member: Member { state, ..registration.unwrap_or(member).clone() }, draining })
     }
 
-    /// When etcd drops everybody's lease at once, each node gets the time to take a new one.
+    /// When etcd returns from an outage or drops everybody's lease, each node gets the time to take a new one.
     fn believes_missing(&self, now: Duration, missing_for: Duration) -> bool {
-        missing_for >= self.timing.lease / 5 && self.registered_at.is_some_and(|at| now >= at + self.timing.lease)
+        let lease = self.timing.lease;
+        missing_for >= lease / 5
+            && now <= self.etcd_asked_at + lease
+            && self.in_touch_since.is_some_and(|at| now >= at + lease)
     }
 }
 

@@ -222,6 +222,7 @@ impl Engine {
 
     /// A linearizable read of etcd, sent at `asked_at`, found this map and this catalog.
     pub fn confirm(&mut self, asked_at: Duration, epoch: u64, catalog: u64) {
+        self.planner.hear_etcd(asked_at);
         if epoch == self.map.epoch && catalog <= self.fence.known.catalog {
             self.fence.confirm_by_etcd(asked_at);
         }
