@@ -1,1 +1,33 @@
+//! One node's storage: drives filled as logs of segments, the index that finds chunks and heads in them, and the
+//! memory tier. It knows nothing of sessions, ownership or other nodes. `docs/storage.md` describes the design.
+//!
+//! Three kinds of thread meet here. Ring workers move payload (`read`, `write`). One committer makes every change
+//! to the index (`index`). One reclaimer per drive frees segments (`reclaim`), as `space` decides.
 
+mod admin;
+mod config;
+mod drive;
+mod error;
+mod folder;
+mod index;
+mod open;
+mod pack;
+mod read;
+mod reclaim;
+mod record;
+mod scan;
+mod segment;
+mod space;
+mod stats;
+mod store;
+mod tier;
+mod write;
+
+pub use config::{BucketPolicy, Config, Drives, Faults, Identity, Io, WhenFull};
+pub use index::{Change, ChunkState, HeadWrite};
+pub use read::Blocks;
+pub use record::OwnedChunkId;
+pub use scan::{ChunkPage, Listed, LocalChunk, Position, StoredHead};
+pub use stats::{BucketUsage, DriveState, DriveStats, IoStats, Stats};
+pub use store::Store;
+pub use write::Incoming;

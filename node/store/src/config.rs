@@ -1,0 +1,68 @@
+//! What the node tells the store.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use headrace_proto::{BucketId, ClusterId, NodeId};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone)]
+pub struct Config {
+    pub data_dir: PathBuf,
+    pub drives: Drives,
+    /// Taken only if neither the data folder nor any drive has an identity yet.
+    pub identity: Identity,
+    /// The cluster's number of replicas, which decides whether a head outlives a lost chunk.
+    pub replicas: u8,
+    pub faults: Option<Arc<dyn Faults>>,
+}
+
+impl Config {
+    pub fn new(data_dir: impl Into<PathBuf>, drives: Drives, identity: Identity) -> Self {
+        Self { data_dir: data_dir.into(), drives, identity, replicas: 1, faults: None }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Drives {
+    /// One file in the data folder, which the store creates.
+    File { capacity_bytes: u64 },
+    /// Raw devices or existing files, each used whole.
+    Paths(Vec<PathBuf>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub cluster: ClusterId,
+    pub node: NodeId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BucketPolicy {
+    pub id: BucketId,
+    pub quota_bytes: Option<u64>,
+    pub when_full: WhenFull,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum WhenFull {
+    #[default]
+    Evict,
+    /// A write that would evict the bucket's own objects fails with [`Kind::Full`](headrace_proto::Kind::Full).
+    Keep,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Io {
+    Read,
+    Write,
+}
+
+/// Lets a test make drives and the index misbehave. Each method runs just before the real operation.
+pub trait Faults: Send + Sync {
+    /// How many of `len` bytes the drive at `path` moves, in whole pages, or the error that it gives.
+    fn drive(&self, path: &Path, io: Io, len: usize) -> io::Result<usize>;
+
+    fn index_write(&self) -> io::Result<()>;
+}

@@ -1,0 +1,43 @@
+//! The totals that follow from the entries.
+
+use hashbrown::{HashMap, HashSet};
+use headrace_proto::BucketId;
+
+use super::entry::{ChunkState, Entry};
+use crate::segment::Segment;
+use crate::{BucketUsage, record};
+
+#[derive(Default)]
+pub struct Ledger {
+    /// Without `drive_bytes`, which the space knows.
+    pub usage: HashMap<BucketId, BucketUsage>,
+    pub removed_buckets: HashSet<BucketId>,
+    /// Whether a head was removed or replaced since the last sync. A power cut could bring it back.
+    pub has_unsynced_removal: bool,
+}
+
+impl Ledger {
+    /// Counts an entry in (`sign` 1) or out (-1). `segment` is where its chunk lies.
+    pub fn count(
+        &mut self,
+        sign: i64,
+        bucket: BucketId,
+        key_bytes: usize,
+        is_head: bool,
+        entry: &Entry,
+        segment: Option<&Segment>,
+    ) {
+        let usage = self.usage.entry(bucket).or_default();
+        let add = |total: &mut u64, amount: usize| *total = total.wrapping_add_signed(sign * amount as i64);
+        add(&mut usage.objects, is_head.into());
+        let Some(segment) = segment else { return };
+        let footprint = record::footprint(entry.chunk_len(), key_bytes);
+        segment.contents.count(sign, footprint, entry.state, entry.head.expires_ms);
+        if entry.state != ChunkState::Dead {
+            add(&mut usage.bytes, entry.chunk_len());
+        }
+        if entry.state == ChunkState::Pinned {
+            add(&mut usage.pinned_bytes, footprint);
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! The index: a table in memory for gets, and RocksDB for restarts and listing.
+//!
+//! Every change is a job for the one committer (`commit`), which applies the `rules` to a `batch`, writes that to
+//! RocksDB, and only then shows it in the `table`.
+
+mod batch;
+mod commit;
+pub mod db;
+mod entry;
+mod ledger;
+mod rules;
+mod table;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use hashbrown::HashMap;
+use headrace_proto::{BucketId, Error, Head, Result};
+use parking_lot::{Mutex, RwLock};
+use rocksdb::DB;
+use tokio::sync::mpsc;
+
+pub use self::batch::Batch;
+use self::commit::Queue;
+use self::db::{Row, Step};
+pub use self::entry::{ChunkState, ChunkTags, Entry, Place, Tag};
+use self::entry::Tagger;
+use self::ledger::Ledger;
+pub use self::rules::Loss;
+use self::table::Table;
+use crate::segment::{Segment, SegmentId};
+use crate::space::Space;
+use crate::stats::Counters;
+use crate::tier::Tier;
+use crate::{Config, Faults, OwnedChunkId, error};
+
+/// Past this many, a chunk is written to RocksDB without waiting for its head.
+const MAX_STAGED: usize = 16_384;
+/// Losses that the node has not picked up yet. Further ones are only counted.
+const MAX_LOST: usize = 16_384;
+
+#[derive(Clone, Debug)]
+pub struct HeadWrite {
+    pub bucket: BucketId,
+    pub key: String,
+    pub change: Change,
+    /// False where a head cannot go stale: in immutable and read-through buckets.
+    pub sync: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Change {
+    /// If its pin does not fit, the head is stored unpinned and the write fails with `Full`: a replica that refused
+    /// it outright would keep the head that it replaces.
+    Put(Head),
+    PutIfAbsent(Head),
+    Delete,
+    DeleteVersion(headrace_proto::Version),
+    /// Takes the pin and the times, if the present head has this version. A pin that does not fit changes nothing.
+    Update(Head),
+}
+
+pub struct Index {
+    pub tagger: Tagger,
+    pub table: Table,
+    pub ledger: Mutex<Ledger>,
+    pub lost: Mutex<Option<mpsc::Receiver<OwnedChunkId>>>,
+    /// First chunks that are on the drive and wait for their head, so that both become one entry in one write.
+    staged: Mutex<HashMap<Tag, (OwnedChunkId, Entry)>>,
+    /// `None` while it is being opened again, and after closing.
+    db: RwLock<Option<DB>>,
+    path: PathBuf,
+    queue: Queue,
+    is_down: AtomicBool,
+    why_down: Mutex<Option<Error>>,
+    report_lost: mpsc::Sender<OwnedChunkId>,
+    replicas: u8,
+    faults: Option<Arc<dyn Faults>>,
+    space: Arc<Space>,
+    tier: Arc<Tier>,
+    counters: Arc<Counters>,
+}
+
+impl Index {
+    pub fn new(db: DB, config: &Config, space: Arc<Space>, tier: Arc<Tier>, counters: Arc<Counters>) -> Self {
+        let (report_lost, lost) = mpsc::channel(MAX_LOST);
+        Self {
+            tagger: Tagger::random(),
+            table: Table::new(),
+            ledger: Mutex::default(),
+            lost: Mutex::new(Some(lost)),
+            staged: Mutex::default(),
+            path: db.path().into(),
+            db: RwLock::new(Some(db)),
+            queue: Queue::default(),
+            is_down: false.into(),
+            why_down: Mutex::default(),
+            report_lost,
+            replicas: config.replicas,
+            faults: config.faults.clone(),
+            space,
+            tier,
+            counters,
+        }
+    }
+
+    /// Fills the table from RocksDB, and works out how full each of `segments` is.
+    pub fn load(&self, segments: &HashMap<SegmentId, Arc<Segment>>) -> Result<()> {
+        let mut ledger = self.ledger.lock();
+        for kind in [db::HEAD, db::CHUNK] {
+            self.scan(&[kind], &[], |key, value| {
+                let Row { id, is_head, entry } = Row::decode(key, value)?;
+                let mut segment = None;
+                if let Some(place) = entry.place {
+                    let found = segments.get(&place.segment).ok_or_else(|| error::index("a segment is missing"))?;
+                    let end = place.offset as usize + crate::record::footprint(entry.chunk_len(), id.key.len());
+                    found.end.fetch_max(end, Ordering::Relaxed);
+                    segment = Some(&**found);
+                }
+                ledger.count(1, id.bucket, id.key.len(), is_head, &entry, segment);
+                let tag = self.tagger.key(id.bucket, id.key);
+                self.table.set(if is_head { tag } else { self.tagger.chunk(tag, id.version, id.index) }, Some(&entry));
+                Ok(Step::Next)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Fails, with the reason, while the index cannot be written or after it is closed.
+    pub fn check(&self) -> Result<()> {
+        if self.is_down.load(Ordering::Acquire) { self.why_down.lock().clone().map_or(Ok(()), Err) } else { Ok(()) }
+    }
+
+    fn set_down(&self, why: Option<Error>) {
+        let mut why_down = self.why_down.lock();
+        self.is_down.store(why.is_some(), Ordering::Release);
+        *why_down = why;
+    }
+
+    /// Finds a chunk, staged or not. `is_read` decides whether this adds to its heat.
+    pub fn chunk(&self, tags: ChunkTags, is_read: impl FnOnce(&Entry) -> bool) -> Option<Entry> {
+        self.table.chunk(tags, is_read).or_else(|| {
+            let staged = tags.head.and_then(|_| self.staged.lock().get(&tags.own).map(|(_, entry)| *entry));
+            // It may have moved to the table between the two looks.
+            staged.or_else(|| self.table.chunk(tags, |_| false))
+        })
+    }
+
+    /// Lets a first chunk wait for its head. Gives the id back if it should be committed now.
+    pub fn stage(&self, id: OwnedChunkId, entry: Entry) -> Result<(), OwnedChunkId> {
+        let tags = self.tagger.tags(id.id());
+        let has_head = |key| self.table.get(key).is_some_and(|present| present.head.version == id.version);
+        if tags.head.is_none_or(|(key, _)| has_head(key)) {
+            return Err(id);
+        }
+        let mut staged = self.staged.lock();
+        if staged.len() >= MAX_STAGED {
+            drop(staged);
+            // Most of these have lost their writer.
+            drop(self.apply(|batch| batch.adopt_staged(|_, _| true)));
+            return Err(id);
+        }
+        if staged.contains_key(&tags.own) {
+            return Err(id);
+        }
+        staged.insert(tags.own, (id, entry));
+        Ok(())
+    }
+
+    pub fn with_db<T>(&self, read: impl FnOnce(&DB) -> Result<T>) -> Result<T> {
+        self.check()?;
+        read(self.db.read().as_ref().ok_or_else(|| self.check().err().unwrap_or_else(error::closed))?)
+    }
+
+    /// `visit` must not wait for the committer, which may need RocksDB to itself.
+    pub fn scan(&self, prefix: &[u8], from: &[u8], visit: impl FnMut(&[u8], &[u8]) -> Result<Step>) -> Result<()> {
+        self.with_db(|db| db::scan(db, prefix, from, visit))
+    }
+}

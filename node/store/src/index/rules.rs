@@ -1,0 +1,280 @@
+//! What each change does to heads and chunks: how they join, part, and take each other along.
+
+use headrace_proto::{BucketId, ChunkId, Error, Head, Kind, Result, Version, check_key, check_size};
+
+use super::batch::{Batch, Key, Slot};
+use super::entry::{ChunkState, Entry, MAX_FIELD, Place};
+use super::{Change, HeadWrite};
+use crate::space::PINNED_PERCENT;
+use crate::{OwnedChunkId, error, record};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Loss {
+    Evicted,
+    /// A failed drive, or bytes that fail their checksum. Another replica still has the chunk.
+    Damaged,
+}
+
+impl Batch<'_> {
+    /// Whether anything changed.
+    pub fn write_head(&mut self, write: &HeadWrite) -> Result<bool> {
+        let key = self.key(write.bucket, &write.key);
+        let present = self.get(Slot::head(key)).map(|entry| entry.head);
+        let has = |version| present.is_some_and(|head| head.version == version);
+        let (result, may_skip_sync) = match write.change {
+            Change::PutIfAbsent(_) if present.is_some_and(|head| !head.is_expired(self.now_ms)) => (Ok(false), true),
+            Change::Put(head) | Change::PutIfAbsent(head) => {
+                // If this put is lost the key is absent again, which is a miss and not stale.
+                let may_skip_sync = present.is_none() && !self.ledger.has_unsynced_removal;
+                (self.put(key, head).map(|()| true), may_skip_sync)
+            }
+            Change::Update(head) if has(head.version) => (self.update(key, head), false),
+            Change::DeleteVersion(version) if has(version) => (Ok(self.remove_head(key)), false),
+            Change::Update(_) | Change::DeleteVersion(_) => (Ok(false), false),
+            Change::Delete => (Ok(self.remove_head(key)), false),
+        };
+        self.outcome.sync |= write.sync && !may_skip_sync;
+        result
+    }
+
+    fn put(&mut self, key: Key, head: Head) -> Result<()> {
+        check_key(key.name).and(check_size(head.size)).and(self.check_bucket(key.bucket))?;
+        let slot = Slot::head(key);
+        let loose = self.chunk_slot(key, head.version, 0);
+        self.adopt_one(key, loose);
+        let same = self.get(slot).filter(|old| (old.head.version, old.head.size) == (head.version, head.size));
+        let mut entry = same.unwrap_or_else(|| {
+            self.remove_head(key);
+            Entry::of_head(head)
+        });
+        if let Some(first) = self.get(loose).filter(|first| first.chunk_len() == head.chunk_len(0)) {
+            self.set(loose, None);
+            entry = Entry { head: entry.head, ..first };
+        }
+        self.set(slot, Some(entry));
+        let pin = self.check_pin(key, &head);
+        self.set_head(key, Head { pinned: head.pinned && pin.is_ok(), ..head });
+        pin.map_err(|refusal| Error::new(Kind::Full, format!("the object is stored, but not pinned: {refusal}")))
+    }
+
+    fn update(&mut self, key: Key, new: Head) -> Result<bool> {
+        let old = self.get(Slot::head(key)).expect("the caller found it").head;
+        let head = Head { pinned: new.pinned, written_ms: new.written_ms, expires_ms: new.expires_ms, ..old };
+        self.check_pin(key, &head)?;
+        self.set_head(key, head);
+        Ok(head != old)
+    }
+
+    /// Replaces the head with one of the same version, whose local chunks take its pin and expiry.
+    fn set_head(&mut self, key: Key, head: Head) {
+        let (written_ms, expires_ms) = (head.written_ms.min(MAX_FIELD), head.expires_ms.min(MAX_FIELD));
+        let (slot, head) = (Slot::head(key), Head { written_ms, expires_ms, ..head });
+        let state = if head.pinned { ChunkState::Pinned } else { ChunkState::Live };
+        let entry = self.get(slot).expect("the caller found it");
+        self.set(slot, Some(Entry { head, state, ..entry }));
+        for index in u32::from(entry.place.is_some())..head.chunk_count() {
+            let slot = self.chunk_slot(key, head.version, index);
+            if let Some(chunk) = self.get(slot) {
+                self.set(slot, Some(Entry { head: Head { expires_ms, ..chunk.head }, state, ..chunk }));
+            }
+        }
+    }
+
+    /// A one-chunk object goes at once. A larger one's chunks stay, dead, for those who have it open.
+    fn remove_head(&mut self, key: Key) -> bool {
+        let Some(old) = self.get(Slot::head(key)) else { return false };
+        self.set(Slot::head(key), None);
+        for index in 0..old.head.chunk_count() {
+            let slot = self.chunk_slot(key, old.head.version, index);
+            let chunk = match old.place.filter(|_| index == 0) {
+                Some(_) if old.head.chunk_count() == 1 => {
+                    self.outcome.removed.push(slot.tag);
+                    continue;
+                }
+                Some(place) => Some(Entry::of_chunk(old.head.version, old.chunk_len(), place, old.head.written_ms)),
+                None => self.get(slot),
+            };
+            if let Some(chunk) = chunk {
+                self.set(slot, Some(Entry { state: ChunkState::Dead, ..chunk }));
+            }
+        }
+        true
+    }
+
+    /// Removes a head and leaves its chunks as they are.
+    pub fn detach_head(&mut self, bucket: BucketId, name: &str) {
+        let key = self.key(bucket, name);
+        let Some(old) = self.get(Slot::head(key)) else { return };
+        if let Some(place) = old.place {
+            let mut chunk = Entry::of_chunk(old.head.version, old.chunk_len(), place, old.head.written_ms);
+            (chunk.head.expires_ms, chunk.state, chunk.heat) = (old.head.expires_ms, old.state, old.heat);
+            self.set(self.chunk_slot(key, old.head.version, 0), Some(chunk));
+        }
+        self.set(Slot::head(key), None);
+    }
+
+    pub fn remove_head_if(&mut self, bucket: BucketId, name: &str, is_unwanted: impl FnOnce(&Head) -> bool) {
+        let key = self.key(bucket, name);
+        if self.get(Slot::head(key)).is_some_and(|entry| is_unwanted(&entry.head)) {
+            self.remove_head(key);
+        }
+    }
+
+    fn head_of(&self, key: Key, version: Version) -> Option<Entry> {
+        self.get(Slot::head(key)).filter(|entry| entry.head.version == version)
+    }
+
+    fn find<'k>(&self, key: Key<'k>, version: Version, index: u32) -> Option<(Slot<'k>, Entry)> {
+        if index == 0
+            && let Some(entry) = self.get(Slot::head(key)).filter(|entry| entry.holds(version))
+        {
+            return Some((Slot::head(key), entry));
+        }
+        let slot = self.chunk_slot(key, version, index);
+        Some((slot, self.get(slot)?))
+    }
+
+    /// Like `find`, for a chunk that may still be staged.
+    fn chunk<'k>(&mut self, id: ChunkId<'k>) -> Option<(Slot<'k>, Entry)> {
+        let key = self.key(id.bucket, id.key);
+        self.adopt_one(key, self.chunk_slot(key, id.version, id.index));
+        self.find(key, id.version, id.index)
+    }
+
+    /// Enters a chunk that was just written. One that exists keeps its place, and is wanted again.
+    pub fn add_chunk(&mut self, id: ChunkId, chunk: Entry) -> Result<()> {
+        self.add(self.key(id.bucket, id.key), id.index, chunk)
+    }
+
+    fn add(&mut self, key: Key, index: u32, mut chunk: Entry) -> Result<()> {
+        self.check_bucket(key.bucket)?;
+        let version = chunk.head.version;
+        let head = self.head_of(key, version).map(|entry| entry.head);
+        let mut slot = self.chunk_slot(key, version, index);
+        match self.find(key, version, index) {
+            Some((_, present)) if present.is_live(self.now_ms) => return Ok(()),
+            Some(present) => (slot, chunk) = present,
+            None => self.note_place(key.chunk(version, index), chunk.place.expect("a chunk has a place")),
+        }
+        match head {
+            Some(head) if index == 0 && head.chunk_len(0) == chunk.chunk_len() && self.get(slot).is_none() => {
+                (slot, chunk.head) = (Slot::head(key), head);
+            }
+            _ => chunk.head.expires_ms = head.map_or(0, |head| head.expires_ms),
+        }
+        self.set(slot, Some(Entry { state: ChunkState::Live, ..chunk }));
+        if head.is_some_and(|head| head.pinned) { self.set_state(slot, ChunkState::Pinned) } else { Ok(()) }
+    }
+
+    fn adopt_one(&mut self, key: Key, slot: Slot) {
+        let staged = self.index.staged.lock().get(&slot.tag).map(|(_, entry)| *entry);
+        if let Some(entry) = staged
+            && self.outcome.unstaged.insert(slot.tag)
+        {
+            // Its writer has its answer. A removed bucket drops it, and a pin that does not fit leaves it live.
+            let _ = self.add(key, 0, entry);
+        }
+    }
+
+    /// Stops waiting for the heads of the staged chunks that `wanted` picks.
+    pub fn adopt_staged(&mut self, wanted: impl Fn(&OwnedChunkId, &Entry) -> bool) {
+        let staged = self.index.staged.lock();
+        let ids: Vec<_> = staged.values().filter(|(id, entry)| wanted(id, entry)).map(|(id, _)| id.clone()).collect();
+        drop(staged);
+        ids.iter().for_each(|id| _ = self.chunk(id.id()));
+    }
+
+    /// Whether the chunk is here.
+    pub fn set_chunk_state(&mut self, id: ChunkId, state: ChunkState) -> Result<bool> {
+        let Some((slot, _)) = self.chunk(id) else { return Ok(false) };
+        self.set_state(slot, state).map(|()| true)
+    }
+
+    fn set_state(&mut self, slot: Slot, state: ChunkState) -> Result<()> {
+        let entry = self.get(slot).expect("the caller found it");
+        if state == ChunkState::Pinned {
+            self.check_pin_room(slot.key.bucket, pin_cost(slot.key, &entry))?;
+        }
+        self.set(slot, Some(Entry { state, ..entry }));
+        Ok(())
+    }
+
+    /// Points a chunk at its copy, unless it has gone or moved since it was copied.
+    pub fn move_chunk(&mut self, id: ChunkId, from: Place, to: Place, heat: u8) {
+        if let Some((slot, entry)) = self.chunk(id).filter(|(_, entry)| entry.place == Some(from)) {
+            self.note_place(id, to);
+            self.set(slot, Some(Entry { place: Some(to), heat, ..entry }));
+        }
+    }
+
+    /// Removes a chunk and leaves its head. Whether it was here.
+    pub fn remove_chunk(&mut self, id: ChunkId) -> bool {
+        let Some((slot, entry)) = self.chunk(id) else { return false };
+        self.set(slot, slot.is_head().then(|| Entry::of_head(entry.head)));
+        self.outcome.removed.push(self.chunk_slot(slot.key, id.version, id.index).tag);
+        true
+    }
+
+    /// Removes the chunk at `place`, and a head that can no longer be served without it.
+    pub fn lose_chunk(&mut self, id: ChunkId, place: Place, loss: Loss) {
+        let Some((slot, chunk)) = self.chunk(id).filter(|(_, entry)| entry.place == Some(place)) else { return };
+        let is_live = chunk.is_live(self.now_ms);
+        if is_live && loss == Loss::Evicted {
+            if chunk.state == ChunkState::Pinned {
+                return;
+            }
+            self.index.counters.evicted_bytes.add(chunk.chunk_len() as u64);
+        }
+        self.remove_chunk(id);
+        let head = self.head_of(slot.key, id.version).map(|entry| entry.head);
+        let is_whole_object =
+            head.map_or(id.index == 0 && chunk.chunk_len() < headrace_proto::CHUNK_BYTES, |it| it.chunk_count() == 1);
+        let is_only_copy = self.index.replicas == 1;
+        let head_goes = match is_whole_object {
+            true => is_only_copy || loss == Loss::Evicted,
+            // A dead chunk of a live version has moved to another node.
+            false => is_only_copy && is_live,
+        };
+        if head.is_some_and(|head| head_goes || head.is_expired(self.now_ms)) {
+            self.remove_head(slot.key);
+        }
+        if is_live && !is_whole_object {
+            self.outcome.lost.push(id.into());
+        }
+    }
+
+    /// Refuses the bucket's heads and chunks from now on.
+    pub fn close_bucket(&mut self, bucket: BucketId) {
+        self.ledger.removed_buckets.insert(bucket);
+        self.adopt_staged(|id, _| id.bucket == bucket);
+    }
+
+    fn check_bucket(&self, bucket: BucketId) -> Result<()> {
+        if self.ledger.removed_buckets.contains(&bucket) { Err(error::bucket_removed()) } else { Ok(()) }
+    }
+
+    fn check_pin(&self, key: Key, head: &Head) -> Result<()> {
+        if !head.pinned {
+            return Ok(());
+        }
+        let chunks = (0..head.chunk_count()).filter_map(|index| self.find(key, head.version, index));
+        self.check_pin_room(key.bucket, chunks.map(|(_, chunk)| pin_cost(key, &chunk)).sum())
+    }
+
+    fn check_pin_room(&self, bucket: BucketId, bytes: u64) -> Result<()> {
+        let (bucket_limit, total_limit) = self.index.space.pin_limits(bucket);
+        let in_bucket = self.ledger.usage.get(&bucket).map_or(0, |usage| usage.pinned_bytes);
+        let in_total: u64 = self.ledger.usage.values().map(|usage| usage.pinned_bytes).sum();
+        let limit = match bytes {
+            1.. if in_total + bytes > total_limit => "a node's capacity",
+            1.. if in_bucket + bytes > bucket_limit => "the bucket's quota",
+            _ => return Ok(()),
+        };
+        let message = format!("pins may take at most {PINNED_PERCENT}% of {limit}; unpin something, or raise it");
+        Err(Error::new(Kind::Full, message))
+    }
+}
+
+fn pin_cost(key: Key, chunk: &Entry) -> u64 {
+    if chunk.state == ChunkState::Pinned { 0 } else { record::footprint(chunk.chunk_len(), key.name.len()) as u64 }
+}

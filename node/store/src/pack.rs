@@ -1,0 +1,96 @@
+//! Group commit of small chunks: those that arrive while a bucket's writes are under way go into its next one.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use headrace_fabric::{Buffer, Pool};
+use headrace_proto::{BucketId, Kind};
+use parking_lot::Mutex;
+
+use crate::record::PAGE_BYTES;
+use crate::store::Shared;
+use crate::write::Pending;
+
+/// Room for the records of one write, between the page that they continue and the page that they end in.
+const MAX_PACK_BYTES: usize = (512 << 10) - 2 * PAGE_BYTES;
+/// A bucket starts a further write only for a full pack, and has at most so many under way.
+const MAX_FLUSHERS: usize = 16;
+
+pub struct Packer {
+    /// Apart from the transfer pool, which the waiting chunks may have emptied.
+    pool: Pool,
+    /// The transfer pool bounds these, since each chunk holds a lease.
+    lanes: Mutex<HashMap<BucketId, Lane>>,
+}
+
+#[derive(Default)]
+struct Lane {
+    waiting: VecDeque<(Pending, Buffer)>,
+    waiting_bytes: usize,
+    flushers: usize,
+}
+
+impl Packer {
+    pub fn new(memory: Buffer) -> Self {
+        Self { pool: Pool::new(memory, PAGE_BYTES), lanes: Mutex::default() }
+    }
+
+    /// The next pack. An empty one retires the flusher.
+    fn take(&self, bucket: BucketId) -> Vec<(Pending, Buffer)> {
+        let mut lanes = self.lanes.lock();
+        let lane = lanes.get_mut(&bucket).expect("a lane outlives its flushers");
+        let (mut pack, mut bytes) = (Vec::new(), 0);
+        while let Some(next) = lane.waiting.pop_front_if(|(_, record)| bytes + record.len() <= MAX_PACK_BYTES) {
+            bytes += next.1.len();
+            pack.push(next);
+        }
+        lane.waiting_bytes -= bytes;
+        lane.flushers -= usize::from(pack.is_empty());
+        if lane.flushers == 0 {
+            lanes.remove(&bucket);
+        }
+        pack
+    }
+}
+
+impl Shared {
+    pub fn pack(self: &Arc<Self>, pending: Pending, record: Buffer) {
+        let bucket = pending.id.bucket;
+        let mut lanes = self.packer.lanes.lock();
+        let lane = lanes.entry(bucket).or_default();
+        lane.waiting_bytes += record.len();
+        lane.waiting.push_back((pending, record));
+        if lane.flushers < MAX_FLUSHERS && lane.waiting_bytes > lane.flushers * MAX_PACK_BYTES {
+            lane.flushers += 1;
+            // It starts after the tasks that are ready, so a batch of puts lands in one pack.
+            headrace_ring::spawn(self.clone().flush(bucket)).detach();
+        }
+    }
+
+    async fn flush(self: Arc<Self>, bucket: BucketId) {
+        loop {
+            let mut packs = vec![self.packer.take(bucket)];
+            if packs[0].is_empty() {
+                return;
+            }
+            while let Some(mut pack) = packs.pop() {
+                let bytes = pack.iter().map(|(_, record)| record.len()).sum::<usize>();
+                let buffer = self.packer.pool.lease(bytes + 2 * PAGE_BYTES).await;
+                let fill = |buffer: &mut [u8], mut at: usize| {
+                    for (_, record) in &pack {
+                        buffer[at..at + record.len()].copy_from_slice(record);
+                        at += record.len();
+                    }
+                };
+                match self.append(bucket, bytes, true, buffer, fill).await {
+                    // Some of them may still fit.
+                    Err(error) if error.kind() == Kind::Full && pack.len() > 1 => {
+                        packs.extend([pack.split_off(pack.len() / 2), pack]);
+                    }
+                    written => self.enter(written, pack.into_iter().map(|(it, record)| (it, record.len())).collect()),
+                }
+            }
+        }
+    }
+}

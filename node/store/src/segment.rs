@@ -1,0 +1,163 @@
+//! A segment: one bucket's records, appended in order to units of one drive, and freed together.
+//!
+//! It grows a unit at a time, so an open segment holds no space that it does not use, and any free units will do.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+use futures::executor::block_on;
+use headrace_fabric::Buffer;
+use headrace_proto::BucketId;
+use parking_lot::RwLock;
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::drive::{Drive, Extent, Via};
+use crate::{ChunkState, Io};
+
+/// The low bits of a segment's sequence number. Never zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct SegmentId(pub u32);
+
+pub struct Segment {
+    /// Orders the node's segments by age.
+    pub sequence: u64,
+    pub bucket: BucketId,
+    pub drive: Arc<Drive>,
+    pub units: RwLock<Vec<u32>>,
+    /// How many of `units` the index has on disk.
+    pub saved_units: AtomicUsize,
+    /// The end of the last record.
+    pub end: AtomicUsize,
+    /// Held from the moment that a record gets its place until the index knows of it.
+    pub writers: Gate,
+    pub readers: Gate,
+    pub contents: Contents,
+}
+
+impl Segment {
+    pub fn new(sequence: u64, bucket: BucketId, drive: Arc<Drive>, units: Vec<u32>) -> Arc<Self> {
+        Arc::new(Self {
+            sequence,
+            bucket,
+            drive,
+            saved_units: units.len().into(),
+            units: units.into(),
+            end: 0.into(),
+            writers: Gate::new(),
+            readers: Gate::new(),
+            contents: Contents::default(),
+        })
+    }
+
+    pub fn id(&self) -> SegmentId {
+        SegmentId(self.sequence as u32)
+    }
+
+    pub fn len(&self) -> usize {
+        self.end.load(Relaxed)
+    }
+
+    pub fn unit_count(&self) -> usize {
+        self.units.read().len()
+    }
+
+    /// Moves aligned `spans` of the segment to or from consecutive parts of `buffer`.
+    pub async fn transfer(&self, via: Via, io: Io, buffer: Buffer, spans: &[Range<usize>]) -> (Buffer, io::Result<()>) {
+        self.drive.transfer(via, io, buffer, &self.extents(spans)).await
+    }
+
+    /// As few transfers as the units' positions and the drive's limit allow.
+    fn extents(&self, spans: &[Range<usize>]) -> SmallVec<[Extent; 8]> {
+        let (units, unit_bytes, limit) = (self.units.read(), self.drive.unit_bytes(), self.drive.max_transfer_bytes());
+        let mut extents = SmallVec::<[Extent; 8]>::new();
+        for span in spans {
+            let mut at = span.start;
+            while at < span.end {
+                let offset = u64::from(units[at / unit_bytes]) * unit_bytes as u64 + (at % unit_bytes) as u64;
+                if !extents.last().is_some_and(|last| last.offset + last.len as u64 == offset && last.len < limit) {
+                    extents.push(Extent { offset, len: 0 });
+                }
+                let last = extents.last_mut().expect("just made sure of one");
+                let len = (span.end - at).min(unit_bytes - at % unit_bytes).min(limit - last.len);
+                last.len += len;
+                at += len;
+            }
+        }
+        extents
+    }
+}
+
+/// Counts those who use a segment, so that it is not freed under them.
+pub struct Gate(Arc<Semaphore>);
+
+pub type Pass = OwnedSemaphorePermit;
+
+impl Gate {
+    const PASSES: u32 = 1 << 28;
+
+    fn new() -> Self {
+        Self(Arc::new(Semaphore::new(Self::PASSES as usize)))
+    }
+
+    pub fn enter(&self) -> Option<Pass> {
+        self.0.clone().try_acquire_owned().ok()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.available_permits() == Self::PASSES as usize
+    }
+
+    /// Lets nobody else in, and blocks until all have left or the gate is [abandoned](Self::abandon).
+    pub fn drain(&self) {
+        let _all = block_on(self.0.acquire_many(Self::PASSES));
+        self.0.close();
+    }
+
+    pub fn abandon(&self) {
+        self.0.close();
+    }
+}
+
+/// What the index still has in a segment. Only the committer changes it.
+#[derive(Default)]
+pub struct Contents {
+    chunks: AtomicI64,
+    live_bytes: AtomicI64,
+    pinned_bytes: AtomicI64,
+    /// Live chunks that never expire.
+    lasting: AtomicI64,
+    last_expiry_ms: AtomicU64,
+}
+
+impl Contents {
+    /// Counts a chunk in (`sign` 1) or out (-1).
+    pub fn count(&self, sign: i64, footprint: usize, state: ChunkState, expires_ms: u64) {
+        self.chunks.fetch_add(sign, Relaxed);
+        if state != ChunkState::Dead {
+            self.live_bytes.fetch_add(sign * footprint as i64, Relaxed);
+            self.lasting.fetch_add(sign * i64::from(expires_ms == 0), Relaxed);
+            self.last_expiry_ms.fetch_max(expires_ms, Relaxed);
+        }
+        if state == ChunkState::Pinned {
+            self.pinned_bytes.fetch_add(sign * footprint as i64, Relaxed);
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.chunks.load(Relaxed) == 0
+    }
+
+    /// Expired chunks count until all of the segment's have expired.
+    pub fn live_bytes(&self, now_ms: u64) -> usize {
+        let expired = self.lasting.load(Relaxed) == 0 && self.last_expiry_ms.load(Relaxed) <= now_ms;
+        if expired { 0 } else { self.live_bytes.load(Relaxed) as usize }
+    }
+
+    pub fn pinned_bytes(&self) -> usize {
+        self.pinned_bytes.load(Relaxed) as usize
+    }
+}

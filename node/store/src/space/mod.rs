@@ -1,0 +1,363 @@
+//! The drives' space: writers ask it for a place, and reclaimers for a segment to free. `state` and `victim` decide;
+//! this file does the locking and waiting.
+
+mod allowance;
+mod state;
+mod victim;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use hashbrown::HashMap;
+use headrace_proto::{BucketId, DriveId, Error, Kind, Result, unix_ms};
+use parking_lot::{Condvar, Mutex, RwLock};
+use tokio::sync::Notify;
+
+pub use self::allowance::Allowance;
+use self::state::{DriveSpace, Lack, State};
+pub use self::state::{Placement, Request, Source};
+pub use self::victim::Plan;
+use crate::drive::Drive;
+use crate::record::PAGE_BYTES;
+use crate::segment::{Segment, SegmentId};
+use crate::{BucketPolicy, DriveState, DriveStats, Io, WhenFull, error};
+
+/// Pins may take this much of a quota, and together this much of the drives. The rest keeps writes moving.
+pub const PINNED_PERCENT: u64 = 80;
+
+#[derive(Default)]
+pub struct Space {
+    state: Mutex<State>,
+    /// Apart from `state`, so that readers never wait for a decision.
+    segments: RwLock<HashMap<SegmentId, Arc<Segment>>>,
+    /// Wakes threads: the reclaimers, and those who wait for them.
+    changed: Condvar,
+    /// Wakes writers.
+    room: Notify,
+}
+
+pub struct Victim {
+    pub segment: Arc<Segment>,
+    pub plan: Plan,
+    pub allowance: Allowance,
+}
+
+/// Withdraws a writer's demand, also if it is cancelled.
+struct Demand<'a>(&'a Space, BucketId);
+
+impl Drop for Demand<'_> {
+    fn drop(&mut self) {
+        self.0.state.lock().buckets.entry(self.1).or_default().wanted = None;
+    }
+}
+
+impl Space {
+    pub fn segment(&self, id: SegmentId) -> Option<Arc<Segment>> {
+        self.segments.read().get(&id).cloned()
+    }
+
+    /// `segments` are those that the index has on the drive, oldest first.
+    pub fn add_drive(&self, drive: Arc<Drive>, segments: Vec<Arc<Segment>>) {
+        let mut space = DriveSpace::new(drive);
+        let state = &mut *self.state.lock();
+        for segment in segments {
+            segment.units.read().iter().for_each(|unit| _ = space.free.remove(unit));
+            space.reserve_for(segment.unit_count());
+            state.last_sequence = state.last_sequence.max(segment.sequence);
+            state.buckets.entry(segment.bucket).or_default().used_bytes += segment.len() as u64;
+            self.segments.write().insert(segment.id(), segment.clone());
+            space.logs.entry(segment.bucket).or_default().segments.push_back(segment);
+        }
+        state.drives.push(space);
+        self.wake_all();
+    }
+
+    pub fn set_policies(&self, policies: &[BucketPolicy]) {
+        let state = &mut *self.state.lock();
+        for bucket in state.buckets.values_mut() {
+            (bucket.quota_bytes, bucket.when_full) = (None, WhenFull::Evict);
+        }
+        for policy in policies {
+            let bucket = state.buckets.entry(policy.id).or_default();
+            (bucket.quota_bytes, bucket.when_full) = (policy.quota_bytes, policy.when_full);
+        }
+        self.wake_all();
+    }
+
+    /// How much the bucket may pin, and how much all may.
+    pub fn pin_limits(&self, bucket: BucketId) -> (u64, u64) {
+        let state = self.state.lock();
+        let serving = state.drives.iter().filter(|space| space.is_serving());
+        let capacity: u64 = serving.map(|space| space.drive.layout.capacity_bytes).sum();
+        let quota = state.buckets.get(&bucket).and_then(|bucket| bucket.quota_bytes).unwrap_or(capacity);
+        (quota / 100 * PINNED_PERCENT, capacity / 100 * PINNED_PERCENT)
+    }
+
+    /// Gives a record its place, and waits for room while `is_healthy` allows. A bucket's waiters go in order.
+    pub async fn place(&self, request: Request, is_healthy: impl Fn() -> Result<()>) -> Result<Placement> {
+        let line = {
+            let state = &mut *self.state.lock();
+            let bucket = state.buckets.entry(request.bucket).or_default();
+            let (line, has_waiters) = (bucket.line.clone(), bucket.wanted.is_some());
+            if !has_waiters && let Ok(placement) = self.append(state, &request, state.wanted_room())? {
+                return Ok(placement);
+            }
+            line
+        };
+        let _turn = line.lock().await;
+        let _demand = Demand(self, request.bucket);
+        loop {
+            let room = self.room.notified();
+            is_healthy()?;
+            {
+                let state = &mut *self.state.lock();
+                let lack = match self.append(state, &request, 0)? {
+                    Ok(placement) => return Ok(placement),
+                    Err(lack) => lack,
+                };
+                let bucket = state.buckets.entry(request.bucket).or_default();
+                let quota = bucket.quota_bytes.unwrap_or(u64::MAX);
+                bucket.wanted = Some((request.bytes, lack));
+                let never_fits = lack == Lack::Quota && (request.bytes + PAGE_BYTES) as u64 > quota;
+                if never_fits || !state.is_making_room(request.bucket, lack, unix_ms()) {
+                    state.buckets.entry(request.bucket).or_default().wanted = None;
+                    return Err(no_room(lack, quota));
+                }
+            }
+            self.changed.notify_all();
+            room.await;
+        }
+    }
+
+    /// For a reclaimer, which must not wait for itself.
+    pub fn place_now(&self, request: Request) -> Result<Placement> {
+        self.append(&mut self.state.lock(), &request, 0)?.map_err(|_| no_room(Lack::Room, 0))
+    }
+
+    fn append(&self, state: &mut State, request: &Request, leave_bytes: usize) -> Result<Result<Placement, Lack>> {
+        if state.closed {
+            return Err(error::closed());
+        }
+        if state.buckets.get(&request.bucket).is_some_and(|bucket| bucket.removed) {
+            return Err(error::bucket_removed());
+        }
+        let mut opened = false;
+        let placed = state.append(request, leave_bytes, |sequence, drive| {
+            let mut segments = self.segments.write();
+            *sequence += 1;
+            while *sequence as u32 == 0 || segments.contains_key(&SegmentId(*sequence as u32)) {
+                *sequence += 1;
+            }
+            let segment = Segment::new(*sequence, request.bucket, drive.clone(), Vec::new());
+            segments.insert(segment.id(), segment.clone());
+            opened = true;
+            segment
+        });
+        // Once a segment is often enough: the headroom is two.
+        if opened {
+            self.changed.notify_all();
+        }
+        Ok(placed)
+    }
+
+    /// Lets the next pack go on from `end`, in the page whose first bytes are `tail`.
+    pub fn keep_tail(&self, segment: &Segment, end: usize, tail: &[u8]) {
+        let mut state = self.state.lock();
+        let Some(log) = state.drive(segment.drive.id).and_then(|space| space.logs.get_mut(&segment.bucket)) else {
+            return;
+        };
+        if let Some(open) = log.open.iter_mut().flatten().find(|open| open.segment.id() == segment.id())
+            && segment.len() == end
+        {
+            open.tail = tail.to_vec();
+        }
+    }
+
+    /// Blocks until the drive has a segment to free, and closes it. `None` once the drive or the store is gone.
+    pub fn next_victim(&self, drive: DriveId) -> Option<Victim> {
+        let mut state = self.state.lock();
+        let (segment, plan) = loop {
+            let space = state.drives.iter().find(|space| space.drive.id == drive).filter(|_| !state.closed)?;
+            if let Some((segment, plan)) = state.victim(space, unix_ms()) {
+                break (segment.clone(), plan);
+            }
+            // A writer may be waiting for a victim that has since been pinned.
+            self.room.notify_waiters();
+            self.changed.wait(&mut state);
+        };
+        let space = state.drive(drive)?;
+        space.reclaiming = Some(segment.clone());
+        for open in &mut space.logs.get_mut(&segment.bucket)?.open {
+            open.take_if(|open| open.segment.id() == segment.id());
+        }
+        Some(Victim { allowance: state.buckets[&segment.bucket].allowance, segment, plan })
+    }
+
+    /// The index has let go of the segment for good, and its readers have finished.
+    pub fn release(&self, segment: &Segment, carried_bytes: u64) {
+        self.segments.write().remove(&segment.id());
+        let state = &mut *self.state.lock();
+        let bucket = state.buckets.entry(segment.bucket).or_default();
+        bucket.used_bytes -= segment.len() as u64;
+        bucket.allowance.spend(carried_bytes);
+        if let Some(space) = state.drive(segment.drive.id) {
+            space.free.extend(segment.units.read().iter());
+            space.logs.entry(segment.bucket).or_default().segments.retain(|other| other.id() != segment.id());
+            space.logs.retain(|_, log| !log.segments.is_empty());
+            space.reclaiming = None;
+            space.stuck.clear();
+        }
+        self.wake_all();
+    }
+
+    /// The segment could not be emptied. With a `pause` it is tried again after that, else once another was freed.
+    pub fn give_up(&self, segment: &Segment, pause: Option<Duration>) {
+        let mut state = self.state.lock();
+        if let Some(space) = state.drive(segment.drive.id) {
+            space.reclaiming = None;
+            space.stuck.extend(pause.is_none().then(|| segment.id()));
+        }
+        self.wake_all();
+        if let Some(pause) = pause {
+            self.changed.wait_while_for(&mut state, |state| !state.closed, pause);
+        }
+    }
+
+    fn retry_stuck(&self) {
+        self.state.lock().drives.iter_mut().for_each(|space| space.stuck.clear());
+    }
+
+    /// Call after a drive error: if the drive has failed, its reclaimer has work.
+    pub fn wake_if_failed(&self, drive: &Drive) {
+        if !drive.is_readable() {
+            let _state = self.state.lock();
+            self.wake_all();
+        }
+    }
+
+    fn wake_all(&self) {
+        self.changed.notify_all();
+        self.room.notify_waiters();
+    }
+
+    /// Blocks until `is_done`.
+    fn wait(&self, is_healthy: impl Fn() -> Result<()>, mut is_done: impl FnMut(&mut State) -> bool) -> Result<()> {
+        let mut state = self.state.lock();
+        self.wake_all();
+        while !is_done(&mut state) {
+            is_healthy()?;
+            if state.closed {
+                return Err(error::closed());
+            }
+            self.changed.wait(&mut state);
+        }
+        Ok(())
+    }
+
+    /// Refuses the bucket's writes from now on, and blocks until its segments are free.
+    pub fn remove_bucket(&self, id: BucketId, is_healthy: impl Fn() -> Result<()>) -> Result<()> {
+        self.state.lock().buckets.entry(id).or_default().removed = true;
+        self.retry_stuck();
+        self.wait(is_healthy, |state| state.drives.iter().all(|space| !space.logs.contains_key(&id)))
+    }
+
+    /// Blocks until the drive is empty, then forgets it.
+    pub fn remove_drive(&self, id: DriveId, is_healthy: impl Fn() -> Result<()>) -> Result<Arc<Drive>> {
+        let drive = self.start_drain(id)?;
+        let mut is_stuck = false;
+        let drained = self.wait(is_healthy, |state| {
+            state.drives.retain(|space| space.drive.id != id || !space.logs.is_empty());
+            is_stuck = state.drive(id).is_some_and(|space| !space.stuck.is_empty());
+            is_stuck || state.drive(id).is_none()
+        });
+        if drained.is_err() || is_stuck {
+            drive.change_state(DriveState::Draining, DriveState::Serving);
+        }
+        self.retry_stuck();
+        self.wake_all();
+        match drained {
+            Ok(()) if is_stuck => Err(Error::new(
+                Kind::Full,
+                "the other drives have no room for this one's pinned or kept objects; add a drive or remove objects",
+            )),
+            drained => drained.map(|()| drive),
+        }
+    }
+
+    fn start_drain(&self, id: DriveId) -> Result<Arc<Drive>> {
+        let mut state = self.state.lock();
+        let others = state.drives.iter().filter(|space| space.is_serving() && space.drive.id != id);
+        let capacity_left: u64 = others.map(|space| space.drive.layout.capacity_bytes).sum();
+        let segments = state.drives.iter().flat_map(DriveSpace::segments);
+        let pinned: u64 = segments.map(|segment| segment.contents.pinned_bytes() as u64).sum();
+        let Some(space) = state.drive(id) else {
+            return Err(error::refused(format!("this node has no drive {id}"), "`headrace drive ls` lists its drives"));
+        };
+        if space.is_serving() && capacity_left == 0 {
+            return Err(error::refused("this is the node's last drive", "add another first, or drain the node"));
+        }
+        if space.is_serving() && pinned > capacity_left / 100 * PINNED_PERCENT {
+            let problem = format!("{} of pinned objects do not fit the other drives", ByteSize(pinned));
+            return Err(error::refused(problem, "unpin some, or add a drive first"));
+        }
+        space.drive.change_state(DriveState::Serving, DriveState::Draining);
+        space.stuck.clear();
+        Ok(space.drive.clone())
+    }
+
+    pub fn drives(&self) -> Vec<Arc<Drive>> {
+        self.state.lock().drives.iter().map(|space| space.drive.clone()).collect()
+    }
+
+    pub fn drive_stats(&self) -> Vec<DriveStats> {
+        let stats = |DriveSpace { drive, free, .. }: &DriveSpace| DriveStats {
+            id: drive.id,
+            path: drive.path.clone(),
+            state: drive.state(),
+            capacity_bytes: drive.layout.capacity_bytes,
+            used_bytes: ((drive.layout.units().len() - free.len()) * drive.unit_bytes()) as u64,
+            reads: drive.counters(Io::Read).get(),
+            writes: drive.counters(Io::Write).get(),
+        };
+        self.state.lock().drives.iter().map(stats).collect()
+    }
+
+    pub fn used_bytes(&self) -> Vec<(BucketId, u64)> {
+        self.state.lock().buckets.iter().map(|(id, bucket)| (*id, bucket.used_bytes)).collect()
+    }
+
+    pub fn check_open(&self) -> Result<()> {
+        if self.state.lock().closed { Err(error::closed()) } else { Ok(()) }
+    }
+
+    /// Ends all waiting. Nothing is written after this, so a reclaimer need not wait for readers or writers.
+    pub fn close(&self) {
+        let mut state = self.state.lock();
+        state.closed = true;
+        for segment in state.drives.iter().filter_map(|space| space.reclaiming.as_ref()) {
+            segment.writers.abandon();
+            segment.readers.abandon();
+        }
+        self.wake_all();
+    }
+
+    /// Lets go of the drives, which unlocks each once its last transfer has ended.
+    pub fn clear(&self) {
+        self.state.lock().drives.clear();
+        self.segments.write().clear();
+    }
+}
+
+fn no_room(lack: Lack, quota_bytes: u64) -> Error {
+    let full = |problem: String| Error::new(Kind::Full, problem);
+    match lack {
+        Lack::Quota => full(format!(
+            "this does not fit the bucket's quota ({} on this node), and nothing in it may be evicted; \
+             raise the quota, or remove or unpin objects",
+            ByteSize(quota_bytes)
+        )),
+        Lack::Room => full("the drives are full of kept or pinned objects; remove some, or add capacity".into()),
+        Lack::Drive => Error::unavailable("this node has no working drive; add one with `headrace drive add`"),
+    }
+}

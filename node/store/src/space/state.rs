@@ -1,0 +1,257 @@
+//! Which units are free, which segments are open, and where the next record goes. No I/O, no waiting.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use hashbrown::{HashMap, HashSet};
+use headrace_proto::{BucketId, DriveId};
+
+use super::allowance::Allowance;
+use crate::drive::Drive;
+use crate::record::PAGE_BYTES;
+use crate::segment::{Pass, Segment, SegmentId};
+use crate::{DriveState, WhenFull};
+
+/// A segment with this many units takes no record that would need another.
+pub const SEGMENT_UNITS: usize = 16;
+/// Reclaiming keeps this much free beyond the reserve, so that writers seldom wait for it.
+pub const HEADROOM_UNITS: usize = 2 * SEGMENT_UNITS;
+/// Copies may leave the last units of a few segments partly empty.
+const RESERVE_SLACK_UNITS: usize = 3;
+/// A drive with more writes under way than this is passed over while another can take them.
+const BUSY_WRITES: u32 = 32;
+
+#[derive(Default)]
+pub struct State {
+    pub drives: Vec<DriveSpace>,
+    pub buckets: HashMap<BucketId, BucketSpace>,
+    pub last_sequence: u64,
+    pub closed: bool,
+}
+
+pub struct DriveSpace {
+    pub drive: Arc<Drive>,
+    pub free: BTreeSet<u32>,
+    pub logs: HashMap<BucketId, Log>,
+    /// Free units that only copies may take: enough for the largest segment, so that any can be emptied.
+    pub reserve_units: usize,
+    /// Bytes written per byte of capacity. The drive that lags gets the next write.
+    pub turns: f64,
+    pub reclaiming: Option<Arc<Segment>>,
+    /// Segments that could not be emptied, and are left alone until something changes.
+    pub stuck: HashSet<SegmentId>,
+}
+
+/// One bucket's segments on one drive.
+#[derive(Default)]
+pub struct Log {
+    /// Oldest first, open ones included.
+    pub segments: VecDeque<Arc<Segment>>,
+    /// Pinned copies have an open segment of their own, so that they gather and then stay where they are.
+    pub open: [Option<Open>; 2],
+}
+
+pub struct Open {
+    pub segment: Arc<Segment>,
+    /// The last, partly filled page, once it is on the drive. The next pack writes it again, fuller.
+    pub tail: Vec<u8>,
+}
+
+#[derive(Default)]
+pub struct BucketSpace {
+    pub quota_bytes: Option<u64>,
+    pub when_full: WhenFull,
+    pub removed: bool,
+    /// The lengths of its segments.
+    pub used_bytes: u64,
+    pub allowance: Allowance,
+    /// What the first of its waiting writers needs.
+    pub wanted: Option<(usize, Lack)>,
+    pub line: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl BucketSpace {
+    /// A quota is freed in steps of this size.
+    pub fn segment_limit(&self) -> u64 {
+        self.quota_bytes.map_or(u64::MAX, |quota| (quota / 32).max(4 * PAGE_BYTES as u64))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub bucket: BucketId,
+    pub bytes: usize,
+    pub packed: bool,
+    pub pinned: bool,
+    pub source: Source,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Source {
+    /// A new chunk. After a failed write it avoids that drive if it can.
+    Writer { avoid: Option<DriveId> },
+    /// Copied within a drive. It may use the reserve, and is already counted against the quota.
+    Carried(DriveId),
+    /// Copied off a drive that is being removed.
+    Drained,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lack {
+    Quota,
+    Room,
+    Drive,
+}
+
+pub struct Placement {
+    pub segment: Arc<Segment>,
+    pub offset: usize,
+    /// What lies between the start of the page and `offset`, and must be written again.
+    pub tail: Vec<u8>,
+    _writing: Pass,
+}
+
+/// Where a request would go on one drive.
+struct Fit {
+    /// `None` if it needs a new segment.
+    offset: Option<usize>,
+    new_units: usize,
+    total_units: usize,
+}
+
+impl DriveSpace {
+    pub fn new(drive: Arc<Drive>) -> Self {
+        let (free, reserve_units) = (drive.layout.units().collect(), SEGMENT_UNITS + RESERVE_SLACK_UNITS);
+        Self { drive, free, logs: HashMap::new(), reserve_units, turns: 0.0, reclaiming: None, stuck: HashSet::new() }
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.drive.state() == DriveState::Serving
+    }
+
+    pub fn units_for(&self, bytes: usize) -> usize {
+        bytes.div_ceil(self.drive.unit_bytes())
+    }
+
+    pub fn segments(&self) -> impl Iterator<Item = &Arc<Segment>> + Clone {
+        self.logs.values().flat_map(|log| &log.segments)
+    }
+
+    pub fn reserve_for(&mut self, segment_units: usize) {
+        self.reserve_units = self.reserve_units.max(segment_units + RESERVE_SLACK_UNITS);
+    }
+
+    fn fit(&self, request: &Request, segment_limit: u64) -> Fit {
+        let open = self.logs.get(&request.bucket).and_then(|log| log.open[usize::from(request.pinned)].as_ref());
+        if let Some(Open { segment, tail }) = open.filter(|open| (open.segment.len() as u64) < segment_limit) {
+            let continues = request.packed && !tail.is_empty();
+            let offset = if continues { segment.len() } else { segment.len().next_multiple_of(PAGE_BYTES) };
+            let (units, total_units) = (segment.unit_count(), self.units_for(offset + request.bytes));
+            if total_units <= units || units < SEGMENT_UNITS {
+                return Fit { offset: Some(offset), new_units: total_units - units, total_units };
+            }
+        }
+        let units = self.units_for(request.bytes);
+        Fit { offset: None, new_units: units, total_units: units }
+    }
+
+    /// Units next to each other save a split transfer.
+    fn grow(&mut self, segment: &Segment, count: usize) {
+        let mut units = segment.units.write();
+        for _ in 0..count {
+            let next = units.last().and_then(|last| self.free.take(&(last + 1)));
+            units.push(next.or_else(|| self.free.pop_first()).expect("the units were counted"));
+        }
+    }
+}
+
+impl State {
+    pub fn drive(&mut self, id: DriveId) -> Option<&mut DriveSpace> {
+        self.drives.iter_mut().find(|space| space.drive.id == id)
+    }
+
+    /// The most that a writer waits for on the drives.
+    pub fn wanted_room(&self) -> usize {
+        let wanted = self.buckets.values().filter_map(|bucket| bucket.wanted);
+        wanted.filter(|(_, lack)| *lack == Lack::Room).map(|(bytes, _)| bytes).max().unwrap_or(0)
+    }
+
+    /// Gives a record its place, unless that takes what a waiting writer needs: `leave_bytes` on the drive, and
+    /// whatever its own bucket wants. `open_segment` makes a segment if one is needed.
+    pub fn append(
+        &mut self,
+        request: &Request,
+        leave_bytes: usize,
+        open_segment: impl FnOnce(&mut u64, &Arc<Drive>) -> Arc<Segment>,
+    ) -> Result<Placement, Lack> {
+        let bucket = self.buckets.entry(request.bucket).or_default();
+        let is_new = matches!(request.source, Source::Writer { .. });
+        let padded_bytes = (request.bytes + PAGE_BYTES) as u64;
+        if is_new && bucket.quota_bytes.is_some_and(|quota| bucket.used_bytes + padded_bytes > quota) {
+            return Err(Lack::Quota);
+        }
+        let segment_limit = bucket.segment_limit();
+        let (position, fit) = choose_drive(&mut self.drives, request, segment_limit, leave_bytes)?;
+        let space = &mut self.drives[position];
+        let log = space.logs.entry(request.bucket).or_default();
+        let open = &mut log.open[usize::from(request.pinned)];
+        if fit.offset.is_none() {
+            let segment = open_segment(&mut self.last_sequence, &space.drive);
+            log.segments.push_back(segment.clone());
+            *open = Some(Open { segment, tail: Vec::new() });
+        }
+        let open = open.as_mut().expect("just made sure of one");
+        let (segment, offset) = (open.segment.clone(), fit.offset.unwrap_or(0));
+        let mut tail = std::mem::take(&mut open.tail);
+        tail.truncate(offset % PAGE_BYTES);
+        space.grow(&segment, fit.new_units);
+        space.turns += request.bytes as f64 / space.drive.layout.capacity_bytes as f64;
+        bucket.used_bytes += (offset + request.bytes - segment.end.swap(offset + request.bytes, Relaxed)) as u64;
+        if is_new {
+            bucket.allowance.earn(request.bytes, bucket.used_bytes);
+        }
+        let writing = segment.writers.enter().expect("a segment is closed before its writers are drained");
+        Ok(Placement { segment, offset, tail, _writing: writing })
+    }
+}
+
+fn choose_drive(
+    drives: &mut [DriveSpace],
+    request: &Request,
+    segment_limit: u64,
+    leave_bytes: usize,
+) -> Result<(usize, Fit), Lack> {
+    let avoided = |space: &DriveSpace| request.source == Source::Writer { avoid: Some(space.drive.id) };
+    let has_other = drives.iter().any(|space| space.is_serving() && !avoided(space));
+    let (mut best, mut lack) = (None, Lack::Drive);
+    for (position, space) in drives.iter_mut().enumerate() {
+        if !space.is_serving() || has_other && avoided(space) {
+            continue;
+        }
+        let fit = space.fit(request, segment_limit);
+        let kept_units = match request.source {
+            Source::Carried(drive) if drive != space.drive.id => continue,
+            Source::Carried(_) => 0,
+            Source::Writer { .. } | Source::Drained => {
+                space.reserve_for(fit.total_units);
+                space.reserve_units + space.units_for(leave_bytes)
+            }
+        };
+        lack = Lack::Room;
+        if fit.new_units > 0 && space.free.len() < fit.new_units + kept_units {
+            continue;
+        }
+        let is_busy = space.drive.writes_under_way() > BUSY_WRITES;
+        // Nothing need be evicted while another drive still has room.
+        let is_full = space.free.len() < fit.new_units + kept_units + 2 * HEADROOM_UNITS;
+        let rank = (is_busy, is_full, space.turns);
+        if best.as_ref().is_none_or(|(best, _)| rank < *best) {
+            best = Some((rank, (position, fit)));
+        }
+    }
+    let ((.., turns), chosen) = best.ok_or(lack)?;
+    // A drive that was passed over does not make up for it later.
+    drives.iter_mut().for_each(|space| space.turns = space.turns.max(turns));
+    Ok(chosen)
+}
