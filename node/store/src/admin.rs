@@ -89,8 +89,12 @@ impl Candidate {
             device.write_superblock(&superblock)?;
         }
         match (old, known) {
-            (None, _) => tracing::info!(drive = %id, ?path, capacity = %ByteSize(capacity_bytes), "adopted a blank drive"),
-            (Some(_), None) => tracing::warn!(drive = %id, ?path, "the index does not know this drive, so it starts empty"),
+            (None, _) => {
+                tracing::info!(drive = %id, ?path, capacity = %ByteSize(capacity_bytes), "adopted a blank drive")
+            }
+            (Some(_), None) => {
+                tracing::warn!(drive = %id, ?path, "the index does not know this drive, so it starts empty")
+            }
             (Some(_), Some(_)) => {}
         }
         let record = DriveRecord { id, claim, layout, path: path.clone().into(), added };
@@ -156,7 +160,11 @@ impl Store {
     }
 }
 
-pub fn spawn_thread(name: &str, shared: &Arc<Shared>, run: impl FnOnce(&Shared) + Send + 'static) -> Result<JoinHandle<()>> {
+pub fn spawn_thread(
+    name: &str,
+    shared: &Arc<Shared>,
+    run: impl FnOnce(&Shared) + Send + 'static,
+) -> Result<JoinHandle<()>> {
     let shared = shared.clone();
     let spawned = thread::Builder::new().name(name.into()).spawn(move || run(&shared));
     spawned.map_err(|cause| Error::internal(format!("cannot start a thread ({cause}); check `ulimit -u`")))

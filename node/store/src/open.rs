@@ -61,13 +61,19 @@ impl Store {
         if saved_identity.is_none() {
             folder.save_identity(identity)?;
         }
-        let drives = enlist(candidates, known, identity, &config)?;
+        let mut drives = enlist(candidates, known, identity, &config)?;
+        // A missing drive is reported for one run, in which its chunks are dropped.
+        let holds_nothing = |id| stored_segments.iter().all(|segment| segment.drive != id);
+        for (drive, _) in drives.extract_if(.., |(drive, _)| !drive.is_readable() && holds_nothing(drive.id)) {
+            rows.delete(db::drive_key(drive.id)).map_err(|cause| unusable(&cause))?;
+        }
 
         let (space, counters, tier) = (Arc::<Space>::default(), Arc::<Counters>::default(), Arc::new(tier));
         let index = Index::new(rows, &config, space.clone(), tier.clone(), counters.clone());
         let mut segments = HashMap::new();
         for SegmentRecord { sequence, bucket, drive, units } in stored_segments {
-            let (drive, _) = drives.iter().find(|(it, _)| it.id == drive).ok_or_else(|| unusable(&"a drive is unknown"))?;
+            let (drive, _) =
+                drives.iter().find(|(it, _)| it.id == drive).ok_or_else(|| unusable(&"a drive is unknown"))?;
             let segment = Segment::new(sequence, bucket, drive.clone(), units);
             segments.insert(segment.id(), segment);
         }

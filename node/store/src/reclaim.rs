@@ -70,7 +70,8 @@ impl Shared {
         let mut buffer = None;
         while let Some(victim) = self.space.next_victim(drive) {
             let segment = victim.segment.clone();
-            let mut reclaim = Reclaim { shared: self, victim, buffer: &mut buffer, carried_bytes: 0, unflushed: vec![] };
+            let mut reclaim =
+                Reclaim { shared: self, victim, buffer: &mut buffer, carried_bytes: 0, unflushed: vec![] };
             match reclaim.run() {
                 Ok(()) => self.space.release(&segment, reclaim.carried_bytes),
                 Err(error) => {
@@ -121,7 +122,11 @@ impl Reclaim<'_> {
                 let id = ChunkId { bucket: segment.bucket, key, version, index: position };
                 let place = Place { segment: segment.id(), offset };
                 let entry = index.table.chunk(index.tagger.tags(id), |_| false);
-                chunks.extend(entry.filter(|it| it.place == Some(place)).map(|entry| Chunk { id: id.into(), entry, place }));
+                chunks.extend(entry.filter(|it| it.place == Some(place)).map(|entry| Chunk {
+                    id: id.into(),
+                    entry,
+                    place,
+                }));
             }
             Ok(if chunks.len() < ROUND_CHUNKS { Step::Next } else { Step::Stop })
         })?;
@@ -217,7 +222,9 @@ impl Reclaim<'_> {
         let bytes = run.iter().map(|chunk| chunk.bytes().len()).sum();
         let request = |source| Request { bucket: segment.bucket, bytes, packed, pinned, source };
         let placed = match plan {
-            Plan::Drain => block_on(shared.space.place(request(Source::Drained), || shared.index.check())),
+            Plan::Drain => {
+                block_on(shared.space.place(request(Source::Drained(segment.drive.id)), || shared.index.check()))
+            }
             _ => shared.space.place_now(request(Source::Carried(segment.drive.id))),
         };
         let placement = match placed {

@@ -13,7 +13,10 @@ const ROUND_ROWS: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Listed {
-    Object { key: String, head: Head },
+    Object {
+        key: String,
+        head: Head,
+    },
     /// Stands for all the keys that start with it. It ends in the delimiter.
     Prefix(String),
 }
@@ -155,9 +158,13 @@ impl Store {
     pub fn remove_bucket(&self, bucket: BucketId) -> Result<()> {
         let shared = self.shared();
         block_on(shared.index.apply(move |batch| batch.close_bucket(bucket)))?;
-        self.change_rows(&db::bucket_prefix(db::HEAD, bucket), |_| true, |batch, id| {
-            batch.remove_head_if(id.bucket, &id.key, |_| true);
-        })?;
+        self.change_rows(
+            &db::bucket_prefix(db::HEAD, bucket),
+            |_| true,
+            |batch, id| {
+                batch.remove_head_if(id.bucket, &id.key, |_| true);
+            },
+        )?;
         self.change_rows(&db::bucket_prefix(db::CHUNK, bucket), |_| true, |batch, id| _ = batch.remove_chunk(id.id()))?;
         shared.space.remove_bucket(bucket, || shared.index.check())
     }

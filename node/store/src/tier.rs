@@ -54,7 +54,10 @@ struct Resident {
 pub enum Lookup {
     Resident(Blocks),
     /// If `is_first`, the caller must load the blocks and call [`Tier::loaded`].
-    Loading { answer: oneshot::Receiver<Result<Option<Blocks>>>, is_first: bool },
+    Loading {
+        answer: oneshot::Receiver<Result<Option<Blocks>>>,
+        is_first: bool,
+    },
 }
 
 impl Tier {

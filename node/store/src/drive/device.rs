@@ -52,7 +52,13 @@ pub fn aligned_buffer(len: usize) -> io::Result<Buffer> {
 pub fn peek(path: &Path) -> Option<Superblock> {
     let mut page = aligned_buffer(PAGE_BYTES).ok()?;
     let flags = OFlags::DIRECT | OFlags::NONBLOCK;
-    OpenOptions::new().read(true).custom_flags(flags.bits() as i32).open(path).ok()?.read_exact_at(&mut page, 0).ok()?;
+    OpenOptions::new()
+        .read(true)
+        .custom_flags(flags.bits() as i32)
+        .open(path)
+        .ok()?
+        .read_exact_at(&mut page, 0)
+        .ok()?;
     Superblock::decode(&page).ok()
 }
 

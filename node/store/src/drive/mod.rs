@@ -117,7 +117,8 @@ impl Drive {
             (buffer, result) = self.transfer_extent(via, io, buffer, *extent).await;
         } else {
             let mut whole = buffer.split_to(0);
-            let parts = extents.iter().map(|extent| self.transfer_extent(via, io, buffer.split_to(extent.len), *extent));
+            let parts =
+                extents.iter().map(|extent| self.transfer_extent(via, io, buffer.split_to(extent.len), *extent));
             let (parts, results): (Vec<_>, Vec<_>) = join_all(parts).await.into_iter().unzip();
             parts.into_iter().chain([buffer]).for_each(|part| whole.join(part).expect("the parts are in order"));
             (buffer, result) = (whole, results.into_iter().collect());

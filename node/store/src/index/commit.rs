@@ -133,7 +133,8 @@ impl Index {
         let mut options = WriteOptions::default();
         options.set_sync(sync);
         let db = self.db.read();
-        Ok(db.as_ref().ok_or("it is closed")?.write_opt(writes, &options)?)
+        // A copy, because a write that fails is repeated.
+        Ok(db.as_ref().ok_or("it is closed")?.write_opt(WriteBatch::from_data(writes.data()), &options)?)
     }
 
     /// Returns the error for the writes whose fate is now unknown. Queued ones are refused.

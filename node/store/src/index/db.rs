@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use headrace_proto::{BucketId, ChunkId, DriveId, Head, Result, Version};
-use rocksdb::{BlockBasedIndexType, BlockBasedOptions, Cache, DB, DBCompressionType, DBRawIterator, Options, ReadOptions};
+use rocksdb::{
+    BlockBasedIndexType, BlockBasedOptions, Cache, DB, DBCompressionType, DBRawIterator, Options, ReadOptions,
+};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 

@@ -97,10 +97,7 @@ impl Tagger {
 
     pub fn tags(&self, id: ChunkId) -> ChunkTags {
         let key = self.key(id.bucket, id.key);
-        ChunkTags {
-            own: self.chunk(key, id.version, id.index),
-            head: (id.index == 0).then_some((key, id.version)),
-        }
+        ChunkTags { own: self.chunk(key, id.version, id.index), head: (id.index == 0).then_some((key, id.version)) }
     }
 
     fn finish(hasher: SipHasher13) -> Tag {

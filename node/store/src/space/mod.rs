@@ -44,11 +44,13 @@ pub struct Victim {
 }
 
 /// Withdraws a writer's demand, also if it is cancelled.
-struct Demand<'a>(&'a Space, BucketId);
+struct Demand<'a>(&'a Space, Request);
 
 impl Drop for Demand<'_> {
     fn drop(&mut self) {
-        self.0.state.lock().buckets.entry(self.1).or_default().wanted = None;
+        if self.0.state.lock().set_wanted(&self.1, None) {
+            self.0.room.notify_waiters();
+        }
     }
 }
 
@@ -105,29 +107,38 @@ impl Space {
             }
             line
         };
-        let _turn = line.lock().await;
-        let _demand = Demand(self, request.bucket);
+        // The first in line may be waiting for the very segment that is being drained.
+        let _turn = if matches!(request.source, Source::Drained(_)) { None } else { Some(line.lock().await) };
+        let _demand = Demand(self, request);
         loop {
             let room = self.room.notified();
             is_healthy()?;
-            {
-                let state = &mut *self.state.lock();
-                let lack = match self.append(state, &request, 0)? {
-                    Ok(placement) => return Ok(placement),
-                    Err(lack) => lack,
-                };
-                let bucket = state.buckets.entry(request.bucket).or_default();
-                let quota = bucket.quota_bytes.unwrap_or(u64::MAX);
-                bucket.wanted = Some((request.bytes, lack));
-                let never_fits = lack == Lack::Quota && (request.bytes + PAGE_BYTES) as u64 > quota;
-                if never_fits || !state.is_making_room(request.bucket, lack, unix_ms()) {
-                    state.buckets.entry(request.bucket).or_default().wanted = None;
-                    return Err(no_room(lack, quota));
-                }
+            if let Some(placement) = self.place_or_demand(&request)? {
+                return Ok(placement);
             }
-            self.changed.notify_all();
             room.await;
         }
+    }
+
+    /// `None` if it is worth waiting.
+    fn place_or_demand(&self, request: &Request) -> Result<Option<Placement>> {
+        let state = &mut *self.state.lock();
+        // Small writes would otherwise take each unit as it is freed, and a large one would never fit.
+        let larger_bytes = Some(state.wanted_room()).filter(|&wanted| wanted > request.bytes);
+        let lack = match self.append(state, request, larger_bytes.unwrap_or(0))? {
+            Ok(placement) => return Ok(Some(placement)),
+            Err(lack) => lack,
+        };
+        if state.set_wanted(request, Some(lack)) {
+            self.changed.notify_all();
+        }
+        let quota = state.buckets[&request.bucket].quota_bytes.unwrap_or(u64::MAX);
+        let can_wait = match lack {
+            Lack::Quota if (request.bytes + PAGE_BYTES) as u64 > quota => false,
+            Lack::Room if larger_bytes.is_some() => true,
+            _ => state.is_making_room(request.bucket, lack, unix_ms()),
+        };
+        if can_wait { Ok(None) } else { Err(no_room(lack, quota)) }
     }
 
     /// For a reclaimer, which must not wait for itself.

@@ -39,6 +39,8 @@ pub struct DriveSpace {
     /// Bytes written per byte of capacity. The drive that lags gets the next write.
     pub turns: f64,
     pub reclaiming: Option<Arc<Segment>>,
+    /// What its reclaimer waits for on the other drives, while draining it.
+    pub wanted: Option<(usize, Lack)>,
     /// Segments that could not be emptied, and are left alone until something changes.
     pub stuck: HashSet<SegmentId>,
 }
@@ -94,7 +96,7 @@ pub enum Source {
     /// Copied within a drive. It may use the reserve, and is already counted against the quota.
     Carried(DriveId),
     /// Copied off a drive that is being removed.
-    Drained,
+    Drained(DriveId),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -123,7 +125,8 @@ struct Fit {
 impl DriveSpace {
     pub fn new(drive: Arc<Drive>) -> Self {
         let (free, reserve_units) = (drive.layout.units().collect(), SEGMENT_UNITS + RESERVE_SLACK_UNITS);
-        Self { drive, free, logs: HashMap::new(), reserve_units, turns: 0.0, reclaiming: None, stuck: HashSet::new() }
+        let (logs, stuck) = Default::default();
+        Self { drive, free, logs, reserve_units, turns: 0.0, reclaiming: None, wanted: None, stuck }
     }
 
     pub fn is_serving(&self) -> bool {
@@ -171,14 +174,24 @@ impl State {
         self.drives.iter_mut().find(|space| space.drive.id == id)
     }
 
+    /// Notes what a request waits for. Returns whether that is news.
+    pub fn set_wanted(&mut self, request: &Request, lack: Option<Lack>) -> bool {
+        let wanted = lack.map(|lack| (request.bytes, lack));
+        let slot = match request.source {
+            Source::Drained(from) => self.drive(from).map(|space| &mut space.wanted),
+            _ => self.buckets.get_mut(&request.bucket).map(|bucket| &mut bucket.wanted),
+        };
+        slot.is_some_and(|slot| std::mem::replace(slot, wanted) != wanted)
+    }
+
     /// The most that a writer waits for on the drives.
     pub fn wanted_room(&self) -> usize {
-        let wanted = self.buckets.values().filter_map(|bucket| bucket.wanted);
+        let wanted = self.buckets.values().map(|it| it.wanted).chain(self.drives.iter().map(|it| it.wanted)).flatten();
         wanted.filter(|(_, lack)| *lack == Lack::Room).map(|(bytes, _)| bytes).max().unwrap_or(0)
     }
 
-    /// Gives a record its place, unless that takes what a waiting writer needs: `leave_bytes` on the drive, and
-    /// whatever its own bucket wants. `open_segment` makes a segment if one is needed.
+    /// Gives a record its place, unless that takes the `leave_bytes` that another writer waits for.
+    /// `open_segment` makes a segment if one is needed.
     pub fn append(
         &mut self,
         request: &Request,
@@ -233,7 +246,7 @@ fn choose_drive(
         let kept_units = match request.source {
             Source::Carried(drive) if drive != space.drive.id => continue,
             Source::Carried(_) => 0,
-            Source::Writer { .. } | Source::Drained => {
+            Source::Writer { .. } | Source::Drained(_) => {
                 space.reserve_for(fit.total_units);
                 space.reserve_units + space.units_for(leave_bytes)
             }

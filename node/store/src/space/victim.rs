@@ -54,7 +54,7 @@ impl State {
     /// Whether waiting can end a writer's lack.
     pub fn is_making_room(&self, bucket: BucketId, lack: Lack, now_ms: u64) -> bool {
         match lack {
-            Lack::Quota => self.is_reclaiming(bucket) || self.quota_victim(bucket, now_ms).is_some(),
+            Lack::Quota => self.reclaiming(bucket).next().is_some() || self.quota_victim(bucket, now_ms).is_some(),
             Lack::Room => (self.drives.iter().filter(|space| space.is_serving()))
                 .any(|space| space.reclaiming.is_some() || self.victim(space, now_ms).is_some()),
             Lack::Drive => false,
@@ -65,17 +65,22 @@ impl State {
         space.free.len() < space.reserve_units + HEADROOM_UNITS.max(space.units_for(self.wanted_room()))
     }
 
-    fn is_reclaiming(&self, bucket: BucketId) -> bool {
-        self.drives.iter().filter_map(|space| space.reclaiming.as_ref()).any(|segment| segment.bucket == bucket)
+    /// The drives on which one of the bucket's segments is being emptied.
+    fn reclaiming(&self, bucket: BucketId) -> impl Iterator<Item = &DriveSpace> {
+        self.drives.iter().filter(move |space| space.reclaiming.as_ref().is_some_and(|it| it.bucket == bucket))
     }
 
     fn quota_victim(&self, id: BucketId, now_ms: u64) -> Choice<'_> {
         let bucket = &self.buckets[&id];
-        let quota = bucket.quota_bytes.filter(|_| bucket.is_short_of_quota() && !self.is_reclaiming(id))?;
+        let keeps = bucket.when_full == WhenFull::Keep;
+        // Copies count twice until their segment is freed. A drain takes too long for writers to wait for that.
+        if !bucket.is_short_of_quota() || self.reclaiming(id).any(|space| keeps || space.is_serving()) {
+            return None;
+        }
+        let quota = bucket.quota_bytes?;
         let logs = self.drives.iter().filter_map(|space| Some((space, space.logs.get(&id)?)));
         let segments = (logs.filter(|(space, _)| space.is_serving()))
             .flat_map(|(space, log)| log.segments.iter().filter(|segment| space.may_free(segment)));
-        let keeps = bucket.when_full == WhenFull::Keep;
         wasteful(segments.clone(), quota, |_| keeps, now_ms).or_else(|| match keeps {
             // Only a lowered quota takes from a bucket that keeps.
             true if bucket.used_bytes <= quota + bucket.segment_limit() => None,
