@@ -3,6 +3,7 @@
 use std::{ops::Range, sync::LazyLock};
 
 use bytes::Bytes;
+use headrace::Bucket;
 
 const PAGE_BYTES: u64 = 4096;
 /// A prime, so that neighbouring pages and seeds start at different places in the noise.
@@ -55,6 +56,20 @@ impl Content {
         }
         let lead = (start % PAGE_BYTES) as usize;
         Bytes::from(bytes).slice(lead..lead + (end - start) as usize)
+    }
+
+    /// Stores it, which must succeed.
+    pub async fn put(self, bucket: &Bucket, key: &str) -> Self {
+        assert_eq!(bucket.put(key, self.bytes()).await, Ok(true), "put {self:?} as {key:?}");
+        self
+    }
+
+    /// Checks that a get returns it.
+    pub async fn expect_at(&self, bucket: &Bucket, key: &str) {
+        match bucket.get(key).await {
+            Ok(Some(bytes)) => self.check(&bytes),
+            other => panic!("{key:?} should hold {self:?}, but a get gives {other:?}"),
+        }
     }
 
     /// Checks that `bytes` are all of it.

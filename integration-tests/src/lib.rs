@@ -4,6 +4,7 @@
 //! when it is dropped or the test is killed. Calls that start or stop a process block, so a test with traffic in the
 //! background needs a multi-threaded runtime.
 
+pub mod behaviour;
 mod cli;
 mod cluster;
 mod content;
@@ -14,6 +15,7 @@ mod ports;
 mod process;
 mod support;
 
+pub use behaviour::Target;
 pub use cli::{Cli, Output};
 pub use cluster::Cluster;
 pub use content::Content;
@@ -23,6 +25,6 @@ pub use node::{Node, NodeSpec, TOKEN};
 pub use ports::Ports;
 pub use process::{Process, binary, command, in_own_process};
 pub use support::{
-    GIB, KIB, MIB, PATIENCE, assert_mentions, create_bucket, create_bucket_with, eventually, seeded, setting,
-    wait_until,
+    GIB, KIB, MIB, PATIENCE, assert_fails, assert_mentions, create_bucket, create_bucket_with, eventually, seeded,
+    setting, wait_until,
 };

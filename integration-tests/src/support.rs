@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use headrace::{Bucket, BucketInfo, Client};
+use headrace::{Bucket, BucketInfo, Client, Kind};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -57,6 +57,14 @@ pub fn assert_mentions(message: impl Display, words: &[&str]) {
     for word in words {
         assert!(message.to_lowercase().contains(&word.to_lowercase()), "{word:?} is missing from: {message}");
     }
+}
+
+/// Checks that a call failed with `kind`, and with a message that holds each of `words`.
+#[track_caller]
+pub fn assert_fails<T>(result: headrace::Result<T>, kind: Kind, words: &[&str]) {
+    let Err(error) = result else { panic!("the call succeeded, but should fail as {kind:?}") };
+    assert_eq!(error.kind(), kind, "{error}");
+    assert_mentions(error, words);
 }
 
 pub async fn create_bucket(client: &Client, name: &str) -> Bucket {
