@@ -8,7 +8,7 @@ use headrace_proto::{
     placement::{Map, MemberState},
 };
 
-use crate::{Cli, Etcd, Node, NodeSpec, wait_until};
+use crate::{Cli, Etcd, Node, NodeSpec, block_on, wait_until};
 
 /// How long one node may take to send its map before it counts as not having one.
 const MAP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -84,18 +84,10 @@ impl Cluster {
 impl Node {
     /// The node's current map, if it answers.
     pub fn map(&self) -> Option<Map> {
-        let Config { endpoint, token, .. } = self.config();
-        let ask = async move {
-            let mut request = tonic::Request::new(WatchMapRequest::default());
-            request.metadata_mut().insert("authorization", format!("Bearer {}", token?).parse().ok()?);
-            let mut cache = CacheClient::connect(format!("http://{endpoint}")).await.ok()?;
-            Map::decode(&cache.watch_map(request).await.ok()?.into_inner().message().await.ok()??.map).ok()
+        let ask = async {
+            let maps = CacheClient::new(self.channel()).watch_map(self.request(WatchMapRequest::default())).await;
+            Map::decode(&maps.ok()?.into_inner().message().await.ok()??.map).ok()
         };
-        // A thread of its own, because the caller may be inside a runtime.
-        let asker = std::thread::spawn(|| {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
-            runtime.block_on(async { tokio::time::timeout(MAP_TIMEOUT, ask).await.ok()? })
-        });
-        asker.join().expect("ask for the map")
+        block_on(async { tokio::time::timeout(MAP_TIMEOUT, ask).await.ok()? })
     }
 }

@@ -18,7 +18,7 @@ static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
 
 /// The bytes of one put. Each page starts with the seed, the length and its own number, so a mixed, moved or
 /// cut object matches no content.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Content {
     pub seed: u64,
     pub len: usize,

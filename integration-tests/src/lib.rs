@@ -9,22 +9,26 @@ mod cli;
 mod cluster;
 mod content;
 mod etcd;
+mod history;
 mod network;
 mod node;
 mod ports;
 mod process;
 mod support;
+mod workload;
 
 pub use behaviour::Target;
 pub use cli::{Cli, Output};
 pub use cluster::Cluster;
 pub use content::Content;
 pub use etcd::Etcd;
+pub use history::{History, Violation};
 pub use network::{Host, Network};
 pub use node::{Node, NodeSpec, TOKEN};
 pub use ports::Ports;
 pub use process::{Process, binary, command, in_own_process};
 pub use support::{
-    GIB, KIB, MIB, PATIENCE, assert_fails, assert_mentions, create_bucket, create_bucket_with, eventually, seeded,
-    setting, wait_until,
+    GIB, KIB, MIB, PATIENCE, assert_fails, assert_mentions, block_on, create_bucket, create_bucket_with, eventually,
+    runtime, seeded, setting, wait_until,
 };
+pub use workload::Workload;

@@ -8,7 +8,9 @@ use std::{
 };
 
 use headrace::{Client, Config, Transport};
+use headrace_proto::grpc::{Empty, NodeStatus, admin_client::AdminClient};
 use tempfile::TempDir;
+use tonic::transport::Channel;
 
 use crate::{Cli, Etcd, Host, Ports, Process, binary, command, wait_until};
 
@@ -180,6 +182,24 @@ impl Node {
 
     pub fn client(&self) -> Client {
         Client::new(self.config()).expect("valid settings")
+    }
+
+    /// For gRPC calls without the SDK.
+    pub fn channel(&self) -> Channel {
+        Channel::from_shared(format!("http://{}", self.endpoint)).expect("the node serves").connect_lazy()
+    }
+
+    /// A gRPC request with the node's token.
+    pub fn request<T>(&self, message: T) -> tonic::Request<T> {
+        let mut request = tonic::Request::new(message);
+        let header = format!("Bearer {}", self.spec.value("--token").expect("the node was given a token"));
+        request.metadata_mut().insert("authorization", header.parse().expect("a plain token"));
+        request
+    }
+
+    pub async fn status(&self) -> NodeStatus {
+        let status = AdminClient::new(self.channel()).get_node_status(self.request(Empty {})).await;
+        status.expect("the node answers").into_inner()
     }
 
     /// The CLI of the user who runs this node.

@@ -38,6 +38,17 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     tokio::time::timeout(PATIENCE, poll).await.unwrap_or_else(|_| panic!("gave up waiting until {what}"));
 }
 
+/// Runs `work` on a runtime and thread of its own, so that it can be called from anywhere. Its connections end with it.
+pub fn block_on<T: Send>(work: impl Future<Output = T> + Send) -> T {
+    let outcome = std::thread::scope(|scope| scope.spawn(|| runtime().block_on(work)).join());
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// A runtime that runs only within its `block_on`.
+pub fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime")
+}
+
 /// A number from the environment, for runs that are longer or other than CI's.
 pub fn setting(variable: &str, default: u64) -> u64 {
     std::env::var(variable).map_or(default, |text| text.trim().parse().expect("the setting is a whole number"))

@@ -14,7 +14,7 @@ use headrace::{Bucket, BucketInfo, CHUNK_BYTES, Client, Config, Transport};
 use headrace_proto::CHUNKS_PER_STRIPE;
 use parking_lot::Mutex;
 
-use crate::{Cluster, Content, Etcd, Node, PATIENCE, Process, create_bucket_with};
+use crate::{Cluster, Content, Etcd, Node, PATIENCE, Process, create_bucket_with, runtime};
 
 const STRIPE_BYTES: usize = CHUNKS_PER_STRIPE as usize * CHUNK_BYTES;
 
@@ -119,8 +119,7 @@ impl Shared {
     /// Runs a check in a new mutable bucket, and then in an immutable one.
     pub fn run(&self, check: impl AsyncFn(&Scene)) {
         let target = self.target();
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
-        runtime.block_on(async {
+        runtime().block_on(async {
             let client = Client::new(target.config.clone()).expect("valid settings");
             for immutable in [false, true] {
                 let name = format!("immutable-{immutable}-{:x}", fastrand::u64(..));
