@@ -1,9 +1,12 @@
-//! Managing buckets, and seeing the state of the nodes.
+//! Managing buckets and tokens, and seeing the state of the nodes.
 
 use futures::{StreamExt, stream};
 use headrace_proto::{
     Result, check_bucket_name,
-    grpc::{BucketInfo, BucketName, Empty, NodeStatus, admin_client::AdminClient},
+    grpc::{
+        BucketInfo, BucketName, Empty, NodeStatus, Right, TokenInfo, TokenName, admin_client::AdminClient, hash_secret,
+        new_secret,
+    },
     placement::Member,
 };
 
@@ -49,6 +52,29 @@ impl Client {
     pub async fn remove_bucket(&self, name: &str) -> Result<()> {
         check_bucket_name(name)?;
         self.admin(|mut admin| async move { admin.remove_bucket(BucketName { name: name.into() }).await }).await?;
+        Ok(())
+    }
+
+    /// Makes a token with these rights by bucket name, where `*` is every bucket. Returns its secret, which
+    /// cannot be looked up later.
+    pub async fn create_token(&self, name: &str, rights: &[(&str, Right)]) -> Result<String> {
+        let secret = new_secret();
+        let mut token = TokenInfo { name: name.into(), hash: hash_secret(&secret), ..TokenInfo::default() };
+        for &(bucket, right) in rights {
+            let granted = token.rights.entry(bucket.into()).or_default();
+            *granted = i32::from(right).max(*granted);
+        }
+        let token = &token;
+        self.admin(|mut admin| async move { admin.create_token(token.clone()).await }).await?;
+        Ok(secret)
+    }
+
+    pub async fn list_tokens(&self) -> Result<Vec<TokenInfo>> {
+        Ok(self.admin(|mut admin| async move { admin.list_tokens(Empty {}).await }).await?.tokens)
+    }
+
+    pub async fn revoke_token(&self, name: &str) -> Result<()> {
+        self.admin(|mut admin| async move { admin.revoke_token(TokenName { name: name.into() }).await }).await?;
         Ok(())
     }
 

@@ -22,7 +22,8 @@ use futures::{StreamExt, stream::BoxStream};
 use tokio::{runtime::Runtime, sync::oneshot};
 
 use crate::{
-    BucketInfo, Buffer, Buffers, Config, Entry, Head, ListOptions, NodeReport, Page, PutOptions, Region, Result, Source,
+    BucketInfo, Buffer, Buffers, Config, Entry, Head, ListOptions, NodeReport, Page, PutOptions, Region, Result, Right,
+    Source, TokenInfo,
 };
 
 /// Declares methods that run the async method of the same name to its end.
@@ -73,6 +74,9 @@ forward! { Client:
     fn create_bucket(settings: BucketInfo) -> Result<BucketInfo>;
     fn list_buckets() -> Result<Vec<BucketInfo>>;
     fn remove_bucket(name: &str) -> Result<()>;
+    fn create_token(name: &str, rights: &[(&str, Right)]) -> Result<String>;
+    fn list_tokens() -> Result<Vec<TokenInfo>>;
+    fn revoke_token(name: &str) -> Result<()>;
     fn status() -> Result<Vec<NodeReport>>;
 }
 

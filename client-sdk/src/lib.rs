@@ -56,7 +56,7 @@ pub use config::{Config, DEFAULT_ENDPOINT, Transport, saved_token_path};
 pub use headrace_fabric::{Buffer, Region};
 pub use headrace_proto::{
     BLOCK_BYTES, CHUNK_BYTES, Error, Head, Kind, MAX_KEY_BYTES, MAX_OBJECT_BYTES, NodeId, Result, Version,
-    grpc::{BucketInfo, BucketUsage, DriveStatus, NodeStatus},
+    grpc::{BucketInfo, BucketUsage, DriveStatus, NodeStatus, Right, TokenInfo},
     placement::Member,
 };
 pub use list::{Entry, ListOptions, Page};

@@ -79,6 +79,19 @@ impl Peers {
         held.into_iter().chain(owned).try_fold(true, |lost, found| found.map(|_| lost))
     }
 
+    /// Tells the owners of a chunk that its version has been replaced. Those that miss it find out by themselves.
+    pub async fn retire(&self, chunk: ChunkId<'_>) {
+        let deadline = self.0.step_deadline();
+        let Ok(view) = self.0.view(deadline).await else { return };
+        let request =
+            &view.request(chunk.bucket, chunk.key, Operation::Retire { version: chunk.version, index: chunk.index });
+        join_all(
+            view.owners(chunk.partition())
+                .map(async |node| node.call(request.clone(), &mut Body::None, deadline).await),
+        )
+        .await;
+    }
+
     /// Tells the holders of a chunk's head that the chunk may be lost.
     pub async fn report_lost(&self, bucket: &BucketInfo, chunk: ChunkId<'_>) {
         Reader { bucket: &self.0.bucket(&bucket.name), info: bucket, key: chunk.key }.report_lost(chunk).await;

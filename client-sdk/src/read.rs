@@ -192,7 +192,7 @@ impl Reader<'_> {
         target: &mut Option<Scatter>,
     ) -> Result<bool> {
         let chunk = self.chunk(head, span.index);
-        let blocks = block_bytes(head, span);
+        let blocks = span.block_bytes(head);
         let margins = Margins { lead: span.bytes.start - blocks.start, tail: blocks.end - span.bytes.end };
         for attempt in 0..MAX_MISMATCHES {
             let operation = Operation::Read { version: chunk.version, index: chunk.index, blocks: span.blocks() };
@@ -220,7 +220,7 @@ impl Reader<'_> {
 
     fn is_intact(self, head: &Head, span: &Span, answer: &Answer, body: &Body) -> bool {
         let Body::Target { buffers: Some(buffers), .. } = body else { return false };
-        answer.len == block_bytes(head, span).len()
+        answer.len == span.block_bytes(head).len()
             && checksum::verify(
                 self.chunk(head, span.index),
                 span.blocks().start,
@@ -268,12 +268,6 @@ pub(crate) fn clip(Wanted { range, whole }: &Wanted, head: &Head) -> Result<Rang
         return Err(Error::new(Kind::BufferTooSmall, message));
     }
     Ok(range.start..range.end.min(size))
-}
-
-/// The bytes of a chunk that hold the span's blocks.
-fn block_bytes(head: &Head, span: &Span) -> Range<usize> {
-    let blocks = span.blocks();
-    blocks.start as usize * BLOCK_BYTES..head.chunk_len(span.index).min(blocks.end as usize * BLOCK_BYTES)
 }
 
 /// The bytes before and after a range that complete its first and last block. They are read only to be verified.

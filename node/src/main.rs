@@ -1,1 +1,52 @@
-fn main() {}
+//! `headrace-node`: holds objects on this machine's drives and serves them.
+//!
+//! `data` serves frames on the workers and `control` serves gRPC on Tokio. Both reach objects through `objects`.
+
+mod access;
+mod catalog;
+mod cluster;
+mod control;
+mod data;
+mod node;
+mod objects;
+mod settings;
+mod startup;
+mod status;
+mod sweeper;
+mod topology;
+
+use std::{io::IsTerminal, process::ExitCode};
+
+use clap::Parser;
+use tracing_subscriber::EnvFilter;
+
+use crate::settings::Settings;
+
+/// Payload never passes through Tokio, so it needs few threads.
+const CONTROL_THREADS: usize = 4;
+
+fn main() -> ExitCode {
+    let settings = Settings::parse();
+    let filter = EnvFilter::builder().parse_lossy(&settings.log);
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_writer(std::io::stderr)
+        .init();
+    // A node without one of its threads would hang its clients. A restart is warm, so that is the better way to fail.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(CONTROL_THREADS);
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
+    match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(startup::run(settings))) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::from(2)
+        }
+    }
+}

@@ -8,7 +8,7 @@ use slab::Slab;
 
 use crate::{Result, frame::malformed};
 
-/// How many requests a node lets one connection have in flight.
+/// How many requests a node lets one connection have in flight. It stops reading from a client that sends more.
 pub const WINDOW: usize = 256;
 /// How often a node that owes replies shows that it is alive.
 pub const HEARTBEAT: std::time::Duration = std::time::Duration::from_millis(500);
@@ -78,14 +78,6 @@ impl<T> Connection<T> {
         self.next_deadline = started.chain(&self.waiting).map(|(deadline, _)| *deadline).min();
         ended
     }
-}
-
-/// The node's side: refuses a request that the client had no credit for.
-pub fn check_credit(id: u32) -> Result<()> {
-    if id as usize >= WINDOW {
-        return Err(malformed("its id is outside the window"));
-    }
-    Ok(())
 }
 
 #[cfg(test)]

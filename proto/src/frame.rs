@@ -75,6 +75,8 @@ pub enum Operation {
     Probe { version: Version, index: u32, damaged: bool },
     /// Tells a head's holder that a chunk was found nowhere. The node looks for itself before it drops the head.
     Lost { version: Version, index: u32 },
+    /// Tells a chunk's owner that its version has been replaced, which makes it the first to be evicted.
+    Retire { version: Version, index: u32 },
 }
 
 impl Operation {

@@ -1,5 +1,7 @@
 //! The generated control-plane messages and services, and their conversions.
 
+use sha2::{Digest, Sha256};
+
 use crate::{Error, Result, Version};
 
 tonic::include_proto!("headrace.v1");
@@ -10,6 +12,19 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 /// The most keys in one `Lookup`, and the most entries in one page of `List`. Both keep a message below gRPC's 4 MiB.
 pub const MAX_LOOKUP_KEYS: usize = 1024;
 pub const MAX_LIST_ENTRIES: usize = 1000;
+
+/// Stands for every bucket in a token's rights.
+pub const EVERY_BUCKET: &str = "*";
+
+/// A new token's secret: 128 random bits, with a prefix that secret scanners can look for.
+pub fn new_secret() -> String {
+    format!("hr_{}", crate::Ticket::random())
+}
+
+/// All that the cluster keeps of a token's secret.
+pub fn hash_secret(secret: &str) -> String {
+    Sha256::digest(secret).iter().map(|byte| format!("{byte:02x}")).collect()
+}
 
 impl BucketInfo {
     pub fn bucket_id(&self) -> crate::BucketId {

@@ -102,6 +102,12 @@ impl Span {
     pub fn blocks(&self) -> Range<u32> {
         (self.bytes.start / BLOCK_BYTES) as u32..self.bytes.end.div_ceil(BLOCK_BYTES) as u32
     }
+
+    /// The bytes of the chunk that those blocks hold.
+    pub fn block_bytes(&self, head: &Head) -> Range<usize> {
+        let blocks = self.blocks();
+        blocks.start as usize * BLOCK_BYTES..head.chunk_len(self.index).min(blocks.end as usize * BLOCK_BYTES)
+    }
 }
 
 pub fn check_key(key: &str) -> Result<()> {

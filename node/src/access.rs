@@ -1,0 +1,83 @@
+//! Who is calling, what they may do, and the token that a lone node makes for itself.
+
+use std::{fs, io::Write, net::SocketAddr, sync::Arc};
+
+use anyhow::{Context, ensure};
+use headrace_proto::{
+    Error, Kind, Result,
+    grpc::{EVERY_BUCKET, Right, hash_secret, new_secret},
+};
+
+use crate::catalog::Catalog;
+
+/// A caller whose token was good when it connected.
+#[derive(Clone, Debug)]
+pub enum Caller {
+    /// Has the node's own token.
+    Root,
+    /// Has a token from the catalog, named by its hash. Its rights are looked up on every use, so that revoking
+    /// it stops open sessions too.
+    Token(Arc<str>),
+}
+
+impl Caller {
+    pub fn identify(secret: Option<&str>, root_hash: &str, catalog: &Catalog) -> Result<Self> {
+        let missing = "no token was given; set HEADRACE_TOKEN to the node's token, or use the account and address of the node that saved one";
+        // Comparing hashes leaks nothing of a secret through timing.
+        let hash = hash_secret(secret.ok_or_else(|| Error::new(Kind::Unauthenticated, missing))?);
+        let caller = if hash == root_hash { Self::Root } else { Self::Token(hash.into()) };
+        caller.right_on(catalog, EVERY_BUCKET).map(|_| caller)
+    }
+
+    /// `bucket` is a name, or [`EVERY_BUCKET`] for the cluster as a whole.
+    pub fn require(&self, catalog: &Catalog, bucket: &str, needed: Right) -> Result<()> {
+        if self.right_on(catalog, bucket)? >= needed {
+            return Ok(());
+        }
+        let right = needed.as_str_name().trim_start_matches("RIGHT_").to_lowercase();
+        let scope = if bucket == EVERY_BUCKET { "every bucket".into() } else { format!("bucket {bucket:?}") };
+        Err(Error::new(Kind::Denied, format!("the token lacks the {right} right on {scope}; use one that has it")))
+    }
+
+    pub fn may(&self, catalog: &Catalog, bucket: &str, needed: Right) -> bool {
+        self.right_on(catalog, bucket).is_ok_and(|right| right >= needed)
+    }
+
+    fn right_on(&self, catalog: &Catalog, bucket: &str) -> Result<Right> {
+        let Self::Token(hash) = self else { return Ok(Right::Admin) };
+        let unknown =
+            || Error::new(Kind::Unauthenticated, "the token is wrong or has been revoked; check HEADRACE_TOKEN");
+        let rights = &catalog.token(hash).ok_or_else(unknown)?.rights;
+        let granted = [bucket, EVERY_BUCKET].into_iter().filter_map(|scope| Right::try_from(*rights.get(scope)?).ok());
+        Ok(granted.max().unwrap_or(Right::None))
+    }
+}
+
+/// The token that was `given`, or else the one saved for `address`, which is made on first use.
+pub fn root_token(given: Option<&str>, address: SocketAddr) -> anyhow::Result<String> {
+    if let Some(token) = given.map(str::trim) {
+        let usable = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(
+            usable,
+            "the token is empty, or holds spaces or non-ASCII characters\n\nhint: make one with `openssl rand -hex 16`"
+        );
+        return Ok(token.into());
+    }
+    let path = headrace::saved_token_path(&address.to_string())
+        .context("this user has no home folder to save a token in; pass --token")?;
+    if let Some(saved) = fs::read_to_string(&path).ok().filter(|saved| !saved.trim().is_empty()) {
+        return Ok(saved.trim().into());
+    }
+    let token = new_secret();
+    let save = || {
+        let folder = path.parent().expect("the path is in a folder");
+        fs::create_dir_all(folder)?;
+        // A temporary file is readable by its owner alone, and a crash leaves no half of a token.
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        writeln!(file, "{token}")?;
+        anyhow::Ok(file.persist(&path)?)
+    };
+    save().with_context(|| format!("cannot save a token in {path:?}; make that folder writable, or pass --token"))?;
+    tracing::info!(?path, "made a token; this user's CLI and SDK will find it");
+    Ok(token)
+}

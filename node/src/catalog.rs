@@ -1,0 +1,157 @@
+//! The buckets and tokens of a cluster, and the rules for changing them. `cluster` stores and shares it.
+
+use std::collections::BTreeMap;
+
+use headrace_proto::{
+    BucketId, Error, Kind, Result, check_bucket_name,
+    grpc::{BucketInfo, EVERY_BUCKET, TokenInfo},
+};
+use headrace_store::{BucketPolicy, Store, WhenFull};
+use serde::{Deserialize, Serialize};
+
+use crate::node::blocking;
+
+const FORMAT: u32 = 1;
+/// Keeps the catalog within one etcd value.
+const MAX_BYTES: usize = 1 << 20;
+const MAX_BUCKETS: usize = 1000;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Catalog {
+    format: u32,
+    /// Grows with each change.
+    pub revision: u64,
+    buckets: BTreeMap<u64, BucketInfo>,
+    /// By the hash of the secret.
+    tokens: BTreeMap<String, TokenInfo>,
+}
+
+impl Default for Catalog {
+    fn default() -> Self {
+        Self { format: FORMAT, revision: 0, buckets: BTreeMap::new(), tokens: BTreeMap::new() }
+    }
+}
+
+impl Catalog {
+    pub fn encode(&self) -> Vec<u8> {
+        serde_json::to_vec(self).expect("a catalog always encodes")
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        let known = serde_json::from_slice(bytes).ok().filter(|catalog: &Self| catalog.format == FORMAT);
+        known.ok_or_else(|| {
+            Error::internal("the stored buckets and tokens are in an unknown format; run the release that wrote them")
+        })
+    }
+
+    /// The next revision.
+    pub fn changed(&self, change: impl FnOnce(&mut Self) -> Result<()>) -> Result<Self> {
+        let mut next = Self { revision: self.revision + 1, ..self.clone() };
+        change(&mut next)?;
+        if next.buckets.len() > MAX_BUCKETS || next.encode().len() > MAX_BYTES {
+            return Err(Error::new(
+                Kind::Full,
+                "a cluster holds at most 1,000 buckets, and 1 MiB of settings and tokens; remove some",
+            ));
+        }
+        Ok(next)
+    }
+
+    /// Tells the store each bucket's limits, and frees the space of buckets that are gone.
+    pub async fn apply(&self, store: &Store) -> Result<()> {
+        let policy = |bucket: &BucketInfo| BucketPolicy {
+            id: bucket.bucket_id(),
+            quota_bytes: bucket.quota_bytes,
+            when_full: WhenFull::Evict,
+        };
+        store.set_buckets(&self.buckets().map(policy).collect::<Vec<_>>());
+        for id in store.usage().into_keys().filter(|id| !self.buckets.contains_key(&id.0)) {
+            blocking(store, move |store| store.remove_bucket(id)).await?;
+        }
+        Ok(())
+    }
+
+    pub fn buckets(&self) -> impl Iterator<Item = &BucketInfo> {
+        self.buckets.values()
+    }
+
+    pub fn bucket(&self, id: BucketId) -> Result<&BucketInfo> {
+        self.buckets
+            .get(&id.0)
+            .ok_or_else(|| Error::new(Kind::NoSuchBucket, "the bucket has been removed; see `headrace bucket ls`"))
+    }
+
+    pub fn bucket_named(&self, name: &str) -> Result<&BucketInfo> {
+        check_bucket_name(name)?;
+        self.buckets().find(|bucket| bucket.name == name).ok_or_else(|| {
+            Error::new(
+                Kind::NoSuchBucket,
+                format!("there is no bucket {name:?}; make it with `headrace bucket create {name}`"),
+            )
+        })
+    }
+
+    /// Succeeds again when a client repeats the call that made the bucket.
+    pub fn add_bucket(&mut self, bucket: &BucketInfo) -> Result<()> {
+        check_bucket_name(&bucket.name)?;
+        if bucket.ttl_ms == Some(0) || bucket.quota_bytes == Some(0) {
+            return Err(Error::invalid("a quota or time to live of 0 would hold nothing; leave it out for no limit"));
+        }
+        match self.buckets.values().find(|known| known.name == bucket.name || known.id == bucket.id) {
+            Some(known) if known == bucket => {}
+            Some(known) => {
+                return Err(Error::new(
+                    Kind::AlreadyExists,
+                    format!("bucket {:?} exists already; pick another name", known.name),
+                ));
+            }
+            None => drop(self.buckets.insert(bucket.id, bucket.clone())),
+        }
+        Ok(())
+    }
+
+    pub fn remove_bucket(&mut self, name: &str) -> Result<()> {
+        let id = self.bucket_named(name)?.id;
+        self.buckets.remove(&id);
+        Ok(())
+    }
+
+    pub fn tokens(&self) -> impl Iterator<Item = &TokenInfo> {
+        self.tokens.values()
+    }
+
+    pub fn token(&self, hash: &str) -> Option<&TokenInfo> {
+        self.tokens.get(hash)
+    }
+
+    /// Succeeds again when a client repeats the call that made the token.
+    pub fn add_token(&mut self, token: &TokenInfo) -> Result<()> {
+        let plain_name = check_bucket_name(&token.name).is_ok();
+        if !plain_name || token.rights.is_empty() {
+            return Err(Error::invalid(
+                "a token needs at least one right, and a name of lower-case letters, digits, '-', '_' or '.'",
+            ));
+        }
+        token
+            .rights
+            .keys()
+            .filter(|bucket| *bucket != EVERY_BUCKET)
+            .try_for_each(|bucket| check_bucket_name(bucket))?;
+        match self.tokens.values().find(|known| known.name == token.name || known.hash == token.hash) {
+            Some(known) if known == token => {}
+            Some(known) => {
+                return Err(Error::new(
+                    Kind::AlreadyExists,
+                    format!("token {:?} exists already; revoke it, or pick another name", known.name),
+                ));
+            }
+            None => drop(self.tokens.insert(token.hash.clone(), token.clone())),
+        }
+        Ok(())
+    }
+
+    pub fn remove_token(&mut self, name: &str) -> Result<()> {
+        let removed = self.tokens.extract_if(.., |_, token| token.name == name).next();
+        removed.map(drop).ok_or_else(|| Error::invalid(format!("there is no token {name:?}")))
+    }
+}

@@ -1,0 +1,78 @@
+//! The service that manages buckets and tokens, and reports on the node.
+
+use headrace_proto::{
+    BucketId, Error,
+    grpc::{
+        BucketInfo, BucketList, BucketName, EVERY_BUCKET, Empty, NodeStatus, Right, TokenInfo, TokenList, TokenName,
+        admin_server::Admin,
+    },
+};
+use tonic::{Request, Response, Result};
+
+use super::Service;
+
+impl Service {
+    /// Starts a method that needs the admin right on the cluster as a whole.
+    pub(super) async fn open_as_admin<T: Sync>(&self, request: Request<T>) -> Result<T> {
+        let (caller, message) = self.open(request).await?;
+        caller.require(&self.0.cluster.catalog(), EVERY_BUCKET, Right::Admin)?;
+        Ok(message)
+    }
+}
+
+#[tonic::async_trait]
+impl Admin for Service {
+    async fn create_bucket(&self, request: Request<BucketInfo>) -> Result<Response<BucketInfo>> {
+        let (caller, mut bucket) = self.open(request).await?;
+        caller.require(&self.0.cluster.catalog(), &bucket.name, Right::Admin)?;
+        if bucket.origin.is_some() {
+            return Err(Error::invalid("this node cannot read through from an origin; leave the origin out").into());
+        }
+        if bucket.id == 0 {
+            bucket.id = BucketId::random().0;
+        }
+        self.0.cluster.update_catalog(|catalog| catalog.add_bucket(&bucket)).await?;
+        Ok(bucket.into())
+    }
+
+    async fn list_buckets(&self, request: Request<Empty>) -> Result<Response<BucketList>> {
+        let (caller, _) = self.open(request).await?;
+        let catalog = self.0.cluster.catalog();
+        let mut buckets: Vec<_> =
+            catalog.buckets().filter(|bucket| caller.may(&catalog, &bucket.name, Right::Read)).cloned().collect();
+        buckets.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(BucketList { buckets }.into())
+    }
+
+    async fn remove_bucket(&self, request: Request<BucketName>) -> Result<Response<Empty>> {
+        let (caller, BucketName { name }) = self.open(request).await?;
+        caller.require(&self.0.cluster.catalog(), &name, Right::Admin)?;
+        self.0.cluster.update_catalog(|catalog| catalog.remove_bucket(&name)).await?;
+        Ok(Empty {}.into())
+    }
+
+    async fn create_token(&self, request: Request<TokenInfo>) -> Result<Response<Empty>> {
+        let token = self.open_as_admin(request).await?;
+        self.0.cluster.update_catalog(|catalog| catalog.add_token(&token)).await?;
+        Ok(Empty {}.into())
+    }
+
+    async fn list_tokens(&self, request: Request<Empty>) -> Result<Response<TokenList>> {
+        self.open_as_admin(request).await?;
+        let without_hash = |token: &TokenInfo| TokenInfo { hash: String::new(), ..token.clone() };
+        let mut tokens: Vec<_> = self.0.cluster.catalog().tokens().map(without_hash).collect();
+        tokens.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(TokenList { tokens }.into())
+    }
+
+    async fn revoke_token(&self, request: Request<TokenName>) -> Result<Response<Empty>> {
+        let TokenName { name } = self.open_as_admin(request).await?;
+        self.0.cluster.update_catalog(|catalog| catalog.remove_token(&name)).await?;
+        Ok(Empty {}.into())
+    }
+
+    async fn get_node_status(&self, request: Request<Empty>) -> Result<Response<NodeStatus>> {
+        let (caller, _) = self.open(request).await?;
+        Ok(self.0.status(&caller).into())
+    }
+}

@@ -1,0 +1,72 @@
+//! The service that every client uses: sessions, the map, lookups and listing.
+
+use futures::{StreamExt, future::join_all, stream::BoxStream};
+use headrace_proto::{
+    BucketId, Error, PROTOCOL_VERSION, check_key,
+    connection::WINDOW,
+    grpc::{
+        BucketInfo, BucketName, EncodedMap, ListReply, ListRequest, LookupReply, LookupRequest, MAX_LOOKUP_KEYS,
+        OpenSessionRequest, Right, Session, WatchMapRequest, cache_server::Cache,
+    },
+};
+use tokio_stream::wrappers::WatchStream;
+use tonic::{Request, Response, Result};
+
+use super::Service;
+
+#[tonic::async_trait]
+impl Cache for Service {
+    async fn open_session(&self, request: Request<OpenSessionRequest>) -> Result<Response<Session>> {
+        let (caller, OpenSessionRequest { protocol_version }) = self.open(request).await?;
+        if protocol_version != PROTOCOL_VERSION {
+            let message = format!(
+                "the client speaks protocol {protocol_version} and this node {PROTOCOL_VERSION}; upgrade the older one"
+            );
+            return Err(Error::invalid(message).into());
+        }
+        let node = &self.0;
+        let ticket = node.tickets.issue(caller)?.to_string();
+        Ok(Session { node: node.id.to_string(), ticket, data_port: node.data_port.into(), window: WINDOW as u32 }
+            .into())
+    }
+
+    type WatchMapStream = BoxStream<'static, Result<EncodedMap>>;
+
+    async fn watch_map(&self, request: Request<WatchMapRequest>) -> Result<Response<Self::WatchMapStream>> {
+        let (_, known) = self.open(request).await?;
+        let node = self.0.clone();
+        let maps = WatchStream::new(node.cluster.watch_map())
+            .filter(move |map| std::future::ready(map.epoch > known.epoch || map.cluster.to_string() != known.cluster))
+            .map(|map| Ok(EncodedMap { map: map.encode() }))
+            .take_until(async move { node.stopped().await });
+        Ok(maps.boxed().into())
+    }
+
+    async fn get_bucket(&self, request: Request<BucketName>) -> Result<Response<BucketInfo>> {
+        let (caller, BucketName { name }) = self.open(request).await?;
+        let catalog = self.0.cluster.catalog_with(|catalog| catalog.bucket_named(&name).is_ok()).await?;
+        caller.require(&catalog, &name, Right::Read)?;
+        Ok(catalog.bucket_named(&name)?.clone().into())
+    }
+
+    async fn lookup(&self, request: Request<LookupRequest>) -> Result<Response<LookupReply>> {
+        let (caller, LookupRequest { bucket, keys, .. }) = self.open(request).await?;
+        if keys.len() > MAX_LOOKUP_KEYS {
+            return Err(
+                Error::invalid(format!("a lookup names {} keys; send at most {MAX_LOOKUP_KEYS}", keys.len())).into()
+            );
+        }
+        let bucket = &self.0.allow(&caller, BucketId(bucket), Right::Read).await?;
+        let heads = keys.iter().map(|key| async move {
+            check_key(key)?;
+            self.0.head(bucket, key).await
+        });
+        Ok(LookupReply { results: join_all(heads).await.into_iter().map(Into::into).collect() }.into())
+    }
+
+    async fn list(&self, request: Request<ListRequest>) -> Result<Response<ListReply>> {
+        let (caller, request) = self.open(request).await?;
+        let bucket = self.0.allow(&caller, BucketId(request.bucket), Right::Read).await?;
+        Ok(self.0.list(&bucket, request).await?.into())
+    }
+}

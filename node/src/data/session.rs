@@ -1,0 +1,278 @@
+//! One client's requests, whatever the transport. The transport only pulls payload into the memory that
+//! [`Session::reserve`] gives it, and pushes the blocks that [`Session::serve`] returns.
+
+use std::{
+    ops::Range,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use headrace_proto::{
+    BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES, ChunkId, Error, Head, Kind, MAX_CHUNKS, Partition, Result, Span,
+    Version, check_key, check_size,
+    checksum::sums_len,
+    connection::WINDOW,
+    frame::{Delivery, Operation, Reply, Request, Sums},
+    grpc::{BucketInfo, Right},
+    unix_ms,
+};
+use headrace_store::{Blocks, Change, ChunkState, Incoming};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::{access::Caller, node::Node, objects::Allowed};
+
+/// The most sessions at once, counting connections that have not shown a ticket yet.
+const MAX_SESSIONS: usize = 16_384;
+/// The most payload that one session holds, and it never holds more than a quarter of the transfer pool.
+const MAX_SHARE_BYTES: usize = 32 << 20;
+/// A session that holds memory and moves no byte for this long is reset. Others' need shortens it.
+const STALL: Duration = Duration::from_secs(15);
+const STALL_UNDER_PRESSURE: Duration = Duration::from_secs(2);
+
+/// Counts towards the node's sessions until it is dropped.
+pub struct Seat(pub Arc<Node>);
+
+impl Seat {
+    pub fn take(node: Arc<Node>) -> Result<Self> {
+        let taken = node.sessions.fetch_add(1, Relaxed);
+        Some(Self(node))
+            .filter(|_| taken < MAX_SESSIONS)
+            .ok_or_else(|| Error::unavailable("the node has too many sessions"))
+    }
+
+    /// How long a transfer may make no progress.
+    pub fn stall_limit(&self) -> Duration {
+        if self.0.store.transfer_pool().has_waiters() { STALL_UNDER_PRESSURE } else { STALL }
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.0.sessions.fetch_sub(1, Relaxed);
+    }
+}
+
+/// Part of a session's window or of its share of memory. The transport holds it until the reply has left.
+pub type Permit = OwnedSemaphorePermit;
+
+/// The requests that one connection may have in flight.
+pub struct Window(Arc<Semaphore>);
+
+impl Window {
+    pub fn new() -> Self {
+        Self(Arc::new(Semaphore::new(WINDOW)))
+    }
+
+    /// Waits only if the client sends more than it has credit for.
+    pub async fn enter(&self) -> Permit {
+        take(&self.0, 1).await
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.0.available_permits() == WINDOW
+    }
+
+    pub async fn idle(&self) {
+        drop(take(&self.0, WINDOW).await);
+    }
+}
+
+pub struct Session {
+    node: Arc<Node>,
+    caller: Caller,
+    share: Arc<Semaphore>,
+}
+
+/// A request, and when its client stops waiting.
+pub struct Job {
+    pub request: Request,
+    deadline: Instant,
+}
+
+/// The memory for a write's payload, which the transport puts in `incoming.buffer[incoming.payload]`.
+pub struct Upload {
+    pub incoming: Incoming,
+    pub sums: Sums,
+    _share: Permit,
+}
+
+pub enum Served {
+    Reply(Reply),
+    /// The transport delivers these, and answers `Reply::Found`.
+    Blocks {
+        head: Option<Head>,
+        blocks: Blocks,
+        share: Permit,
+    },
+}
+
+impl Job {
+    pub fn new(request: Request) -> Self {
+        Self { deadline: Instant::now() + Duration::from_millis(request.timeout_ms.into()), request }
+    }
+
+    fn chunk(&self, version: Version, index: u32) -> ChunkId<'_> {
+        ChunkId { bucket: self.request.bucket, key: &self.request.key, version, index }
+    }
+
+    /// Under overload, this keeps the node from working for clients that have left.
+    fn check_deadline(&self) -> Result<()> {
+        if Instant::now() > self.deadline {
+            return Err(Error::new(Kind::TimedOut, "the request waited past its deadline"));
+        }
+        Ok(())
+    }
+}
+
+impl Session {
+    pub fn new(node: Arc<Node>, caller: Caller) -> Self {
+        let share = (node.store.transfer_pool().capacity_bytes() / 4).clamp(CHUNK_BYTES, MAX_SHARE_BYTES);
+        Self { node, caller, share: Arc::new(Semaphore::new(share)) }
+    }
+
+    /// Checks a write of `len` bytes, and takes all the memory that it needs.
+    pub async fn reserve(&self, job: &Job, sums: Sums, len: usize) -> Result<Upload> {
+        let chunk = match job.request.operation {
+            Operation::Write { version, index } if index < MAX_CHUNKS => job.chunk(version, index),
+            Operation::Put { version, size, .. } if size == len as u64 => job.chunk(version, 0),
+            _ => return Err(Error::invalid("the request does not go with its payload")),
+        };
+        if len > CHUNK_BYTES || sums.len() != sums_len(len) {
+            return Err(Error::invalid("the payload is longer than a chunk, or does not go with its checksums"));
+        }
+        self.allow(job).await?;
+        self.node.cluster.check_route(chunk.partition(), job.request.epoch)?;
+        let share = self.take_share(job, len).await?;
+        Ok(Upload { incoming: self.node.store.reserve(chunk, len).await?, sums, _share: share })
+    }
+
+    /// Carries out a request. `room` is the most payload that the client can take.
+    pub async fn serve(&self, job: Job, upload: Option<Upload>, room: usize) -> Result<Served> {
+        let bucket = self.allow(&job).await?;
+        let (node, store) = (&self.node, &self.node.store);
+        let changed = match job.request.operation.clone() {
+            Operation::Get { range, whole } => return self.get(&job, &bucket, range, whole, room).await,
+            Operation::Read { version, index, blocks } => {
+                let served = self.read(&job, None, job.chunk(version, index), blocks).await?;
+                return Ok(served.unwrap_or(Served::Reply(Reply::Miss)));
+            }
+            Operation::Probe { version, index, damaged } => {
+                if damaged {
+                    let _share = self.take_share(&job, CHUNK_BYTES).await?;
+                    store.check(job.chunk(version, index)).await?;
+                }
+                let held = store.has_chunk(job.chunk(version, index));
+                return Ok(Served::Reply(if held {
+                    Reply::Found { head: None, delivery: Delivery::None }
+                } else {
+                    Reply::Miss
+                }));
+            }
+            Operation::Write { version, index } => {
+                let upload = upload.ok_or_else(|| Error::invalid("a write needs payload"))?;
+                store.write(job.chunk(version, index), &upload.sums, upload.incoming, false).await?;
+                true
+            }
+            Operation::Put { version, size, checksum, ttl_ms, if_absent } => {
+                check_size(size)?;
+                let written_ms = unix_ms();
+                let expires_ms = ttl_ms.or(bucket.ttl_ms).map_or(0, |ttl_ms| written_ms.saturating_add(ttl_ms));
+                let head = Head { version, size, checksum, written_ms, expires_ms, pinned: false };
+                // Boxed, so that gets do not carry this state around.
+                Box::pin(self.put(job, &bucket, head, if_absent || bucket.immutable, upload)).await?
+            }
+            Operation::Delete => {
+                job.check_deadline()?;
+                Box::pin(node.write_head(&bucket, job.request.key, Change::Delete)).await?
+            }
+            Operation::Retire { version, index } => {
+                store.set_chunk_state(job.chunk(version, index), ChunkState::Dead).await?
+            }
+            Operation::Lost { version, index } => {
+                Box::pin(node.drop_head_if_lost(&bucket, job.chunk(version, index).into())).await?
+            }
+        };
+        Ok(Served::Reply(Reply::Written { changed }))
+    }
+
+    async fn allow(&self, Job { request, .. }: &Job) -> Result<Allowed> {
+        check_key(&request.key)?;
+        let right = match request.operation {
+            Operation::Get { .. } | Operation::Read { .. } | Operation::Probe { .. } | Operation::Lost { .. } => {
+                Right::Read
+            }
+            Operation::Write { .. } | Operation::Put { .. } | Operation::Delete | Operation::Retire { .. } => {
+                Right::Write
+            }
+        };
+        self.node.allow(&self.caller, request.bucket, right).await
+    }
+
+    async fn get(&self, job: &Job, bucket: &BucketInfo, range: Range<u64>, whole: bool, room: usize) -> Result<Served> {
+        let mut previous = None;
+        loop {
+            let Some(head) = self.node.head(bucket, &job.request.key).await? else {
+                return Ok(Served::Reply(Reply::Miss));
+            };
+            let fits = |span: &Span| span.block_bytes(&head).len() <= room && (!whole || head.size <= range.end);
+            // Without its chunk, a head is worth a second look only if it was replaced a moment ago.
+            let fresh = previous.replace(head.version) != Some(head.version);
+            let Some(span) = Span::only(range.start..range.end.min(head.size)).filter(|span| fresh && fits(span))
+            else {
+                return Ok(Served::Reply(Reply::Found { head: Some(head), delivery: Delivery::None }));
+            };
+            if let Some(served) = self.read(job, Some(head), job.chunk(head.version, span.index), span.blocks()).await?
+            {
+                return Ok(served);
+            }
+        }
+    }
+
+    async fn read(
+        &self,
+        job: &Job,
+        head: Option<Head>,
+        chunk: ChunkId<'_>,
+        blocks: Range<u32>,
+    ) -> Result<Option<Served>> {
+        if blocks.is_empty() || blocks.end > BLOCKS_PER_CHUNK {
+            return Err(Error::invalid("the blocks are not within a chunk"));
+        }
+        let share = self.take_share(job, blocks.len() * BLOCK_BYTES).await?;
+        Ok(self.node.store.read(chunk, blocks).await?.map(|blocks| Served::Blocks { head, blocks, share }))
+    }
+
+    async fn put(
+        &self,
+        job: Job,
+        bucket: &BucketInfo,
+        head: Head,
+        if_absent: bool,
+        upload: Option<Upload>,
+    ) -> Result<bool> {
+        let (node, key) = (&self.node, &job.request.key);
+        node.cluster.check_route(Partition::of_key(job.request.bucket, key), job.request.epoch)?;
+        // This also refuses a key that the node does not serve, before its chunk takes any space.
+        if node.head(bucket, key).await?.is_some() && if_absent {
+            return Ok(false);
+        }
+        if let Some(upload) = upload {
+            node.store.write(job.chunk(head.version, 0), &upload.sums, upload.incoming, true).await?;
+        }
+        job.check_deadline()?;
+        node.write_head(bucket, job.request.key, if if_absent { Change::PutIfAbsent(head) } else { Change::Put(head) })
+            .await
+    }
+
+    async fn take_share(&self, job: &Job, len: usize) -> Result<Permit> {
+        if let Ok(share) = self.share.clone().try_acquire_many_owned(len as u32) {
+            return Ok(share);
+        }
+        let share = take(&self.share, len).await;
+        job.check_deadline().map(|()| share)
+    }
+}
+
+async fn take(semaphore: &Arc<Semaphore>, count: usize) -> Permit {
+    semaphore.clone().acquire_many_owned(count as u32).await.expect("the semaphore is never closed")
+}

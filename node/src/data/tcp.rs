@@ -1,0 +1,335 @@
+//! Drives a session over a byte stream: one task reads, one writes, and each request has its own.
+//! Blocks go from the arena to the socket, and large payload from the socket to the arena, with no copy here.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::VecDeque,
+    convert::Infallible,
+    ops::Range,
+    rc::Rc,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bytes::{Buf, Bytes};
+use headrace_fabric::Buffer;
+use headrace_proto::{
+    CHUNK_BYTES, Error, PROTOCOL_VERSION, Result,
+    connection::HEARTBEAT,
+    frame::{self, Decoder, Delivery, Frame, Payload, Received, Reply, malformed},
+};
+use headrace_ring::{sleep, spawn};
+use tokio::sync::Notify;
+
+use super::{
+    session::{Job, Permit, Seat, Served, Session, Upload, Window},
+    wire::Wire,
+};
+use crate::node::Node;
+
+/// How long a connection may take to show its ticket.
+const HELLO_WITHIN: Duration = Duration::from_secs(5);
+/// How long a client gets to read the goodbye. Closing with its bytes unread would reset the stream under it.
+const LINGER: Duration = Duration::from_secs(1);
+/// The read buffer starts small, since most connections only send gets, and grows for batches of small puts.
+const READ_BUFFER_BYTES: Range<usize> = 8 << 10..128 << 10;
+/// Payload from this size on is received in place.
+const DIRECT_BYTES: usize = 32 << 10;
+
+pub async fn serve<W: Wire>(node: Arc<Node>, wire: W) {
+    let Ok(seat) = Seat::take(node) else { return };
+    let link = Rc::new(Link {
+        wire,
+        seat,
+        window: Window::new(),
+        outbox: RefCell::default(),
+        to_send: Notify::new(),
+        became_busy: Notify::new(),
+        sending: Progress::default(),
+        receiving: Progress::default(),
+    });
+    let writer = spawn(link.clone().write());
+    let converse = async {
+        let reader = spawn(Reader::new(link.clone()).run());
+        let reason = tokio::select! {
+            Err(reason) = reader => reason,
+            () = link.seat.0.stopped() => Error::unavailable("it is stopping"),
+        };
+        tracing::debug!(%reason, "a session ends");
+        // Every request that was started is answered first: that is what the goodbye promises.
+        link.window.idle().await;
+        link.queue(&Frame::Goodbye(reason), &[], None, [Some(link.window.enter().await), None]);
+        link.window.idle().await;
+        link.wire.finish();
+        let mut rest = Reader::new(link.clone());
+        tokio::select! {
+            () = sleep(LINGER) => {}
+            _ = rest.skip(usize::MAX) => {}
+        }
+    };
+    tokio::select! {
+        () = converse => {}
+        _ = writer => {}
+        () = link.watch() => tracing::warn!("reset a session whose client stopped sending or receiving"),
+    }
+    // Requests that are still running must not queue memory that nobody will send.
+    *link.outbox.borrow_mut() = Outbox { closed: true, ..Outbox::default() };
+}
+
+struct Link<W> {
+    wire: W,
+    seat: Seat,
+    window: Window,
+    outbox: RefCell<Outbox>,
+    to_send: Notify,
+    became_busy: Notify,
+    sending: Progress,
+    receiving: Progress,
+}
+
+#[derive(Default)]
+struct Outbox {
+    /// The frames of `replies`, end to end.
+    frames: Vec<u8>,
+    replies: Vec<Queued>,
+    closed: bool,
+}
+
+struct Queued {
+    frame_len: usize,
+    payload: Option<Bytes>,
+    permits: [Option<Permit>; 2],
+}
+
+/// Whether one direction is waiting for the client, and how many transfers it has finished.
+#[derive(Clone, Default, PartialEq)]
+struct Progress {
+    waiting: Cell<bool>,
+    finished: Cell<u64>,
+}
+
+impl Progress {
+    async fn track<T>(&self, transfer: impl Future<Output = T>) -> T {
+        self.waiting.set(true);
+        let result = transfer.await;
+        self.waiting.set(false);
+        self.finished.update(|finished| finished + 1);
+        result
+    }
+}
+
+impl<W: Wire> Link<W> {
+    fn reply(&self, id: u32, served: Result<Served>, slot: Permit) {
+        let frame = |result| Frame::Reply { id, result };
+        match served {
+            Ok(Served::Blocks { head, blocks, share }) => {
+                let found = frame(Ok(Reply::Found { head, delivery: Delivery::Inline }));
+                self.queue(&found, &blocks.sums, Some(blocks.data), [Some(slot), Some(share)]);
+            }
+            Ok(Served::Reply(reply)) => self.queue(&frame(Ok(reply)), &[], None, [Some(slot), None]),
+            Err(error) => self.queue(&frame(Err(error)), &[], None, [Some(slot), None]),
+        }
+    }
+
+    fn queue(&self, frame: &Frame, sums: &[u8], payload: Option<Bytes>, permits: [Option<Permit>; 2]) {
+        let outbox = &mut *self.outbox.borrow_mut();
+        if outbox.closed {
+            return;
+        }
+        if outbox.replies.is_empty() {
+            self.to_send.notify_one();
+        }
+        let start = outbox.frames.len();
+        frame::encode(&mut outbox.frames, frame, sums, payload.as_ref().map_or(0, Bytes::len));
+        outbox.replies.push(Queued { frame_len: outbox.frames.len() - start, payload, permits });
+    }
+
+    /// Sends all that is queued in one system call, and frees each reply's memory as soon as it has left.
+    async fn write(self: Rc<Self>) -> std::io::Result<Infallible> {
+        let (mut pieces, mut permits) = (Vec::new(), VecDeque::new());
+        let (mut queued, mut sent) = (0, 0);
+        loop {
+            if pieces.is_empty() {
+                self.to_send.notified().await;
+            }
+            {
+                let outbox = &mut *self.outbox.borrow_mut();
+                let mut frames = Bytes::from(std::mem::take(&mut outbox.frames));
+                let mut run = 0;
+                for Queued { frame_len, payload, permits: held } in outbox.replies.drain(..) {
+                    queued += frame_len + payload.as_ref().map_or(0, Bytes::len);
+                    permits.push_back((queued, held));
+                    run += frame_len;
+                    pieces.extend(
+                        payload.into_iter().flat_map(|payload| [frames.split_to(std::mem::take(&mut run)), payload]),
+                    );
+                }
+                pieces.extend(Some(frames).filter(|rest| !rest.is_empty()));
+            }
+            if pieces.is_empty() {
+                continue;
+            }
+            let result;
+            (pieces, result) = self.sending.track(self.wire.send(pieces)).await;
+            let mut count = result?;
+            sent += count;
+            pieces.retain_mut(|piece| {
+                let taken = count.min(piece.len());
+                piece.advance(taken);
+                count -= taken;
+                !piece.is_empty()
+            });
+            while permits.pop_front_if(|(end, _)| *end <= sent).is_some() {}
+        }
+    }
+
+    /// Sends heartbeats while replies are owed. Ends if the client stalls.
+    async fn watch(&self) {
+        let mut still_since = [Instant::now(); 2];
+        loop {
+            if self.window.is_idle() {
+                self.became_busy.notified().await;
+                still_since = [Instant::now(); 2];
+            }
+            let before = [self.sending.clone(), self.receiving.clone()];
+            sleep(HEARTBEAT).await;
+            for ((now, before), since) in
+                [&self.sending, &self.receiving].into_iter().zip(&before).zip(&mut still_since)
+            {
+                if now != before || !now.waiting.get() {
+                    *since = Instant::now();
+                } else if since.elapsed() > self.seat.stall_limit() {
+                    return;
+                }
+            }
+            if self.sending == before[0] && !self.sending.waiting.get() && !self.window.is_idle() {
+                self.queue(&Frame::Alive, &[], None, [None, None]);
+            }
+        }
+    }
+}
+
+struct Reader<W> {
+    link: Rc<Link<W>>,
+    decoder: Decoder,
+    /// Away while a receive is under way.
+    buffer: Option<Buffer>,
+    unread: Range<usize>,
+    buffer_bytes: usize,
+    /// Reading ahead would only take payload that is better received in place.
+    expects_large: bool,
+}
+
+impl<W: Wire> Reader<W> {
+    fn new(link: Rc<Link<W>>) -> Self {
+        Self {
+            link,
+            decoder: Decoder::default(),
+            buffer: None,
+            unread: 0..0,
+            buffer_bytes: READ_BUFFER_BYTES.start,
+            expects_large: false,
+        }
+    }
+
+    async fn run(mut self) -> Result<Infallible> {
+        let hello = tokio::select! {
+            hello = self.frame() => hello?,
+            () = sleep(HELLO_WITHIN) => return Err(Error::unavailable("no ticket came in time")),
+        };
+        let Received { frame: Frame::Hello { version: PROTOCOL_VERSION, ticket }, payload_len: 0, .. } = hello else {
+            return Err(malformed("a session starts with a hello of this protocol version"));
+        };
+        let node = &self.link.seat.0;
+        let session = Rc::new(Session::new(node.clone(), node.tickets.redeem(ticket)?));
+        loop {
+            let Received { frame: Frame::Request { id, request }, sums, payload_len } = self.frame().await? else {
+                return Err(malformed("only requests may follow the hello"));
+            };
+            if request.payload != Payload::Inline {
+                return Err(malformed("remote memory needs RDMA"));
+            }
+            if self.link.window.is_idle() {
+                self.link.became_busy.notify_one();
+            }
+            let (job, slot) = (Job::new(request), self.link.window.enter().await);
+            let upload = match payload_len {
+                0 => Ok(None),
+                len => match session.reserve(&job, sums, len).await {
+                    Ok(upload) => Ok(Some(self.receive(upload).await?)),
+                    Err(refusal) => self.skip(len).await.map(|()| Err(refusal))?,
+                },
+            };
+            let (link, session) = (self.link.clone(), session.clone());
+            let request =
+                async move { link.reply(id, async { session.serve(job, upload?, CHUNK_BYTES).await }.await, slot) };
+            spawn(request).detach();
+        }
+    }
+
+    async fn frame(&mut self) -> Result<Received> {
+        loop {
+            let mut unread = self.buffer.as_ref().map_or(&[][..], |buffer| &buffer[self.unread.clone()]);
+            let received = self.decoder.next(&mut unread)?;
+            self.unread.start = self.unread.end - unread.len();
+            match received {
+                Some(received) => return Ok(received),
+                None => self.fill().await?,
+            }
+        }
+    }
+
+    async fn receive(&mut self, mut upload: Upload) -> Result<Upload> {
+        let link = self.link.clone();
+        let mut missing = upload.incoming.payload.clone();
+        self.expects_large = missing.len() >= DIRECT_BYTES;
+        while !missing.is_empty() {
+            if !self.unread.is_empty() {
+                let taken = self.take(missing.len());
+                upload.incoming.buffer[missing.start..][..taken.len()].copy_from_slice(taken);
+                missing.start += taken.len();
+            } else if self.expects_large {
+                let count;
+                (upload.incoming.buffer, count) =
+                    link.receiving.track(link.wire.recv(upload.incoming.buffer, missing.clone())).await;
+                missing.start += received(count)?;
+            } else {
+                link.receiving.track(self.fill()).await?;
+            }
+        }
+        Ok(upload)
+    }
+
+    async fn skip(&mut self, mut len: usize) -> Result<()> {
+        let link = self.link.clone();
+        while len > 0 {
+            if self.unread.is_empty() {
+                link.receiving.track(self.fill()).await?;
+            }
+            len -= self.take(len).len();
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, at_most: usize) -> &[u8] {
+        let taken = self.unread.start..self.unread.start + at_most.min(self.unread.len());
+        self.unread.start = taken.end;
+        &self.buffer.as_ref().expect("there are unread bytes")[taken]
+    }
+
+    async fn fill(&mut self) -> Result<()> {
+        let buffer = self.buffer.take().filter(|buffer| buffer.len() == self.buffer_bytes);
+        let buffer = buffer.unwrap_or_else(|| vec![0; self.buffer_bytes].into());
+        let len = if std::mem::take(&mut self.expects_large) { READ_BUFFER_BYTES.start / 2 } else { self.buffer_bytes };
+        let (buffer, count) = self.link.wire.recv(buffer, 0..len).await;
+        (self.buffer, self.unread) = (Some(buffer), 0..received(count)?);
+        if self.unread.len() == self.buffer_bytes {
+            self.buffer_bytes = READ_BUFFER_BYTES.end.min(2 * self.buffer_bytes);
+        }
+        Ok(())
+    }
+}
+
+fn received(count: std::io::Result<usize>) -> Result<usize> {
+    Some(count?).filter(|&count| count > 0).ok_or_else(|| Error::unavailable("the client closed the connection"))
+}

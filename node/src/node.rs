@@ -1,0 +1,46 @@
+//! The parts of a running node that both planes share.
+
+use std::{sync::atomic::AtomicUsize, time::Instant};
+
+use headrace::peer::Peers;
+use headrace_proto::{Error, NodeId, Result};
+use headrace_ring::Workers;
+use headrace_store::Store;
+use tokio::sync::watch;
+
+use crate::{cluster::Cluster, data::Tickets, status::Machine, sweeper::Retired};
+
+pub struct Node {
+    pub id: NodeId,
+    pub store: Store,
+    pub cluster: Cluster,
+    pub workers: Workers,
+    /// Where workers send what needs Tokio.
+    pub runtime: tokio::runtime::Handle,
+    /// A client of the node's own cluster.
+    pub peers: Peers,
+    pub retired: Retired,
+    pub root_token_hash: String,
+    pub tickets: Tickets,
+    pub data_port: u16,
+    pub sessions: AtomicUsize,
+    pub machine: Machine,
+    pub started: Instant,
+    pub stopping: watch::Sender<bool>,
+}
+
+impl Node {
+    /// Ends once the node has been told to stop.
+    pub async fn stopped(&self) {
+        let _ = self.stopping.subscribe().wait_for(|&stopping| stopping).await;
+    }
+}
+
+/// Runs one of the store's blocking calls off Tokio's own threads.
+pub async fn blocking<T: Send + 'static>(
+    store: &Store,
+    call: impl FnOnce(&Store) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let store = store.clone();
+    tokio::task::spawn_blocking(move || call(&store)).await.map_err(|_| Error::unavailable("the node is stopping"))?
+}

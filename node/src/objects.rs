@@ -1,0 +1,104 @@
+//! Access, ownership and fencing for heads. Both planes go through here.
+
+use std::sync::Arc;
+
+use arc_swap::Guard;
+use headrace_proto::{
+    BucketId, Error, Head, Partition, Result,
+    grpc::{BucketInfo, ListEntry, ListReply, ListRequest, MAX_LIST_ENTRIES, Right},
+};
+use headrace_store::{Change, HeadWrite, Listed, OwnedChunkId};
+
+use crate::{
+    access::Caller,
+    catalog::Catalog,
+    node::{Node, blocking},
+    sweeper::Retired,
+};
+
+/// A bucket that the caller has been allowed to use.
+pub struct Allowed {
+    catalog: Guard<Arc<Catalog>>,
+    id: BucketId,
+}
+
+impl std::ops::Deref for Allowed {
+    type Target = BucketInfo;
+
+    fn deref(&self) -> &BucketInfo {
+        self.catalog.bucket(self.id).expect("checked when this was made")
+    }
+}
+
+impl Node {
+    pub async fn allow(&self, caller: &Caller, id: BucketId, right: Right) -> Result<Allowed> {
+        let catalog = self.cluster.catalog_with(|catalog| catalog.bucket(id).is_ok()).await?;
+        caller.require(&catalog, &catalog.bucket(id)?.name, right)?;
+        Ok(Allowed { catalog, id })
+    }
+
+    /// The current head of a key.
+    pub async fn head(&self, bucket: &BucketInfo, key: &str) -> Result<Option<Head>> {
+        let read = || self.store.head(bucket.bucket_id(), key);
+        if bucket.is_ordered() {
+            self.cluster.while_serving(Partition::of_key(bucket.bucket_id(), key), read)
+        } else {
+            read()
+        }
+    }
+
+    /// Returns whether that changed anything.
+    pub async fn write_head(&self, bucket: &BucketInfo, key: String, change: Change) -> Result<bool> {
+        let (id, sync) = (bucket.bucket_id(), bucket.is_ordered());
+        let keeps =
+            |head: &Head| matches!(change, Change::Put(new) | Change::Update(new) if new.version == head.version);
+        let previous = self
+            .store
+            .head(id, &key)?
+            .filter(|head| Retired::concerns(head) && !keeps(head))
+            .map(|head| (key.clone(), head));
+        let write = HeadWrite { bucket: id, key, change, sync };
+        let changed = if sync { self.cluster.write_head(write).await? } else { self.store.write_head(write).await? };
+        if let Some((key, head)) = previous.filter(|_| changed) {
+            self.retired.add(id, key, head);
+        }
+        Ok(changed)
+    }
+
+    /// Drops the head that names `chunk`, if no node has that chunk. Returns whether it did.
+    pub async fn drop_head_if_lost(&self, bucket: &BucketInfo, chunk: OwnedChunkId) -> Result<bool> {
+        // A read-through chunk is never lost: the origin has it.
+        let names_chunk = |head: Head| head.version == chunk.version && chunk.index < head.chunk_count();
+        if bucket.origin.is_some() || !self.head(bucket, &chunk.key).await?.is_some_and(names_chunk) {
+            return Ok(false);
+        }
+        let (peers, sought) = (self.peers.clone(), chunk.clone());
+        let audit = self.runtime.spawn(async move { peers.is_lost(sought.id()).await });
+        if !audit.await.map_err(|_| Error::unavailable("the node is stopping"))?? {
+            return Ok(false);
+        }
+        self.write_head(bucket, chunk.key, Change::DeleteVersion(chunk.version)).await
+    }
+
+    /// One page of the heads that this node answers for.
+    pub async fn list(&self, bucket: &BucketInfo, request: ListRequest) -> Result<ListReply> {
+        let ListRequest { epoch, prefix, delimiter, start_after, limit, .. } = request;
+        let map = bucket.is_ordered().then(|| self.cluster.serving_all(epoch)).transpose()?;
+        let (id, me) = (bucket.bucket_id(), self.id);
+        let limit = (limit as usize).clamp(1, MAX_LIST_ENTRIES);
+        let mine = move |partition| map.as_ref().is_none_or(|map| map.member(map.owners(partition)[0].member).id == me);
+        let mut listed =
+            blocking(&self.store, move |store| store.list(id, &prefix, &start_after, &delimiter, limit + 1, mine))
+                .await?;
+        if bucket.is_ordered() {
+            self.cluster.serving_all(epoch)?;
+        }
+        let more = listed.len() > limit;
+        listed.truncate(limit);
+        let entry = |listed| match listed {
+            Listed::Object { key, head } => ListEntry { name: key, head: Some(head.into()) },
+            Listed::Prefix(name) => ListEntry { name, head: None },
+        };
+        Ok(ListReply { entries: listed.into_iter().map(entry).collect(), more })
+    }
+}

@@ -1,0 +1,121 @@
+//! The node's flags, each of which is also a `HEADRACE_*` variable.
+
+use std::{
+    net::{SocketAddr, ToSocketAddrs},
+    num::NonZeroUsize,
+    path::PathBuf,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use bytesize::ByteSize;
+use clap::{Parser, builder::BoolishValueParser};
+use headrace_store::Drives;
+
+const MIN_MEMORY: ByteSize = ByteSize::mib(64);
+const DEFAULT_CAPACITY: ByteSize = ByteSize::gib(10);
+
+/// Holds objects on this machine's drives and serves them over RDMA and TCP.
+#[derive(Parser)]
+#[command(name = "headrace-node", version)]
+pub struct Settings {
+    /// Folder for the index, and for the cache file if no drive is named
+    #[arg(long, env = "HEADRACE_DATA_DIR", value_name = "DIR")]
+    pub data_dir: PathBuf,
+
+    /// Size of the cache file in the data folder [default: 10GiB]
+    #[arg(long, env = "HEADRACE_CAPACITY", value_name = "SIZE", value_parser = size, conflicts_with = "drives")]
+    capacity: Option<ByteSize>,
+
+    /// Blank raw devices or files to use whole; may be a glob, and may be repeated
+    #[arg(long = "drive", env = "HEADRACE_DRIVE", value_name = "PATH", value_delimiter = ',')]
+    drives: Vec<String>,
+
+    /// Memory for transfers and for the chunks that are read most
+    #[arg(long, env = "HEADRACE_MEMORY", value_name = "SIZE", value_parser = memory, default_value = "1GiB")]
+    pub memory: ByteSize,
+
+    /// Address of the control plane; the data plane takes the next port. Port 0 picks free ones
+    #[arg(long, env = "HEADRACE_LISTEN", value_name = "HOST:PORT", value_parser = address, default_value = headrace::DEFAULT_ENDPOINT)]
+    pub listen: SocketAddr,
+
+    /// Allow unencrypted TCP and RDMA off loopback
+    #[arg(long, env = "HEADRACE_TRUSTED_NETWORK", value_parser = BoolishValueParser::new())]
+    pub trusted_network: bool,
+
+    /// The token with every right. A lone node without one makes its own and saves it for this user
+    #[arg(long, env = "HEADRACE_TOKEN", hide_env_values = true)]
+    pub token: Option<String>,
+
+    /// Threads that move payload, each pinned to a core [default: half the cores, up to 16]
+    #[arg(long, env = "HEADRACE_WORKERS", value_name = "COUNT")]
+    pub workers: Option<NonZeroUsize>,
+
+    /// What `headrace status` calls this node [default: the host name]
+    #[arg(long, env = "HEADRACE_NAME")]
+    name: Option<String>,
+
+    /// The failure domain; replicas go to different zones
+    #[arg(long, env = "HEADRACE_ZONE", default_value = "", hide_default_value = true)]
+    pub zone: String,
+
+    /// How long a put may send a node nothing before its chunks there become the first to be evicted
+    #[arg(long, env = "HEADRACE_ABANDON_AFTER", value_name = "DURATION", default_value = "10m")]
+    pub abandon_after: humantime::Duration,
+
+    /// Log level, or a filter such as `info,headrace_store=debug`
+    #[arg(long, env = "HEADRACE_LOG", value_name = "FILTER", default_value = "info,headrace=warn,headrace_=info")]
+    pub log: String,
+}
+
+impl Settings {
+    pub fn check(&self) -> Result<()> {
+        ensure!(
+            self.listen.ip().is_loopback() || self.trusted_network,
+            "listening on {} would send tokens and objects over the network unencrypted\n\n\
+             hint: listen on 127.0.0.1, or pass --trusted-network if only trusted hosts can reach or observe that network",
+            self.listen
+        );
+        Ok(())
+    }
+
+    pub fn name(&self) -> String {
+        self.name.clone().unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into_owned())
+    }
+
+    pub fn drives(&self) -> Result<Drives> {
+        if self.drives.is_empty() {
+            return Ok(Drives::File { capacity_bytes: self.capacity.unwrap_or(DEFAULT_CAPACITY).as_u64() });
+        }
+        let mut paths = Vec::new();
+        for pattern in self.drives.iter().map(|pattern| pattern.trim()).filter(|pattern| !pattern.is_empty()) {
+            let matches = glob::glob(pattern).with_context(|| format!("--drive {pattern:?} is not a valid glob"))?;
+            let matches =
+                matches.collect::<Result<Vec<_>, _>>().with_context(|| format!("cannot search {pattern:?}"))?;
+            if matches.is_empty() {
+                bail!(
+                    "--drive {pattern:?} matches nothing\n\nhint: check the path, or use --capacity to let the node make a file"
+                );
+            }
+            for path in matches {
+                paths.push((path.canonicalize().with_context(|| format!("cannot follow {path:?}"))?, path));
+            }
+        }
+        // /dev/disk/by-id has several names for one device, and a glob may match them all.
+        paths.sort();
+        paths.dedup_by(|(one, _), (other, _)| one == other);
+        Ok(Drives::Paths(paths.into_iter().map(|(_, path)| path).collect()))
+    }
+}
+
+fn size(text: &str) -> Result<ByteSize, String> {
+    text.trim().parse().map_err(|_| "expected a size such as 512MiB, 10G or 1.5 TiB".into())
+}
+
+fn memory(text: &str) -> Result<ByteSize, String> {
+    Some(size(text)?).filter(|size| *size >= MIN_MEMORY).ok_or(format!("a node needs at least {MIN_MEMORY}"))
+}
+
+fn address(text: &str) -> Result<SocketAddr, String> {
+    let found = text.trim().to_socket_addrs().map_err(|error| format!("{error}; expected HOST:PORT"))?;
+    found.min_by_key(SocketAddr::is_ipv6).ok_or("that name has no address".into())
+}

@@ -1,0 +1,156 @@
+//! Builds a node from its settings, serves until a signal comes, and stops in order.
+
+use std::{
+    io::{self, Write},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow};
+use headrace::{Client, Transport, peer::Peers};
+use headrace_fabric::Region;
+use headrace_proto::{
+    ClusterId, NodeId,
+    grpc::hash_secret,
+    placement::{Member, MemberState},
+};
+use headrace_ring::Workers;
+use headrace_store::{Drives, Identity, Store};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+};
+
+use crate::{
+    access,
+    cluster::Cluster,
+    control, data,
+    node::Node,
+    settings::Settings,
+    status::Machine,
+    sweeper::{self, Retired},
+    topology,
+};
+
+/// How long requests in flight get to finish after a signal.
+const FINISH_WITHIN: Duration = Duration::from_secs(10);
+
+pub async fn run(settings: Settings) -> Result<()> {
+    settings.check()?;
+    raise_limits();
+    // Whatever may refuse comes before the first write to a drive.
+    let (control_listener, data_listener) = listen(settings.listen).await?;
+    let address = control_listener.local_addr()?;
+    let (retired, to_retire) = Retired::channel();
+    let node = Arc::new(build(&settings, retired, address, data_listener.local_addr()?.port()).await?);
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+
+    let mut control = tokio::spawn(control::serve(node.clone(), control_listener));
+    tokio::spawn(data::accept(node.clone(), data_listener));
+    tokio::spawn(sweeper::run(node.clone(), to_retire, settings.abandon_after.into()));
+    node.machine.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let status = node.status(&access::Caller::Root);
+    tracing::info!(node = %node.id, %address, workers = status.workers, pages = status.pages, drives = status.drives.len(), "serving");
+    // Nobody need be reading standard output.
+    let _ = writeln!(io::stdout(), "listening on {address}");
+
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+        ended = &mut control => return ended?.context("the control plane failed"),
+    }
+    tracing::info!("stopping");
+    node.stopping.send_replace(true);
+    let finished = async {
+        while node.sessions.load(Relaxed) > 0 {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    };
+    let _ = tokio::time::timeout(FINISH_WITHIN, finished).await;
+    node.store.close();
+    Ok(())
+}
+
+async fn build(settings: &Settings, retired: Retired, address: SocketAddr, data_port: u16) -> Result<Node> {
+    let token = access::root_token(settings.token.as_deref(), address)?;
+    let drives = settings.drives()?;
+    let mut numa_nodes: Vec<_> = match &drives {
+        Drives::Paths(paths) => paths.iter().filter_map(|path| topology::numa_node_of(path)).collect(),
+        Drives::File { .. } => topology::numa_node_of(&settings.data_dir).into_iter().collect(),
+    };
+    numa_nodes.sort_unstable();
+    numa_nodes.dedup();
+
+    let arena = Region::arena(settings.memory.as_u64().next_multiple_of(2 << 20) as usize, &numa_nodes)
+        .map_err(|error| anyhow!("cannot get {} of memory: {error}\n\nhint: lower --memory", settings.memory))?;
+    let workers = Workers::start(&topology::worker_cores(settings.workers, &numa_nodes), arena.addresses())?;
+    let machine = Machine::new(&arena, &workers);
+    let identity = Identity { cluster: ClusterId::random(), node: NodeId::random() };
+    let store =
+        Store::open(headrace_store::Config::new(&settings.data_dir, drives, identity), arena.registered().into())?;
+
+    let id = store.identity().node;
+    let member = Member {
+        id,
+        incarnation: 0,
+        name: settings.name(),
+        address: String::new(),
+        zone: settings.zone.clone(),
+        capacity_bytes: store.stats().drives.iter().map(|drive| drive.capacity_bytes).sum(),
+        state: MemberState::Up,
+    };
+    Ok(Node {
+        id,
+        cluster: Cluster::start(store.clone(), member).await?,
+        store,
+        workers,
+        runtime: tokio::runtime::Handle::current(),
+        peers: peers(address, &token)?,
+        retired,
+        root_token_hash: hash_secret(&token),
+        tickets: Default::default(),
+        data_port,
+        sessions: 0.into(),
+        machine,
+        started: Instant::now(),
+        stopping: Default::default(),
+    })
+}
+
+fn peers(mut own_address: SocketAddr, token: &str) -> Result<Peers> {
+    if own_address.ip().is_unspecified() {
+        own_address.set_ip(if own_address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+    }
+    let mut config = headrace::Config::default();
+    config.endpoint = own_address.to_string();
+    config.token = Some(token.into());
+    // RDMA would make this node's memory remotely writable.
+    config.transport = Transport::Tcp;
+    Ok(Peers(Client::new(config)?))
+}
+
+/// The control and data ports.
+async fn listen(address: SocketAddr) -> Result<(TcpListener, TcpListener)> {
+    let bind = async |port, plane| {
+        let address = SocketAddr::new(address.ip(), port);
+        TcpListener::bind(address).await.map_err(|error| {
+            anyhow!(
+                "cannot listen on {address} for the {plane} plane: {error}\n\nhint: stop what is using it, or give \
+                 --listen an address of this machine whose port and the next are both free"
+            )
+        })
+    };
+    let data_port = if address.port() == 0 { Some(0) } else { address.port().checked_add(1) };
+    let data_port = data_port.context("--listen needs a port below 65535, since the data plane takes the next")?;
+    Ok((bind(address.port(), "control").await?, bind(data_port, "data").await?))
+}
+
+/// Soft limits are often far below what the process may have.
+fn raise_limits() {
+    for resource in [Resource::Nofile, Resource::Memlock] {
+        let maximum = getrlimit(resource).maximum;
+        let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+    }
+}

@@ -1,0 +1,97 @@
+//! What a node says about itself.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytesize::ByteSize;
+use headrace_fabric::{Pages, Region};
+use headrace_proto::grpc::{BucketUsage, DriveStatus, NodeStatus, Right};
+use headrace_ring::Workers;
+use headrace_store::{DriveState, DriveStats};
+use rustix::{
+    process::{Resource, getrlimit},
+    time::{ClockId, clock_gettime},
+};
+
+use crate::{access::Caller, node::Node};
+
+/// Below this share of huge pages, reads cost noticeably more.
+const ENOUGH_HUGE_PERCENT: u8 = 90;
+
+/// What the node got from the machine at start.
+pub struct Machine {
+    arena_bytes: u64,
+    pages: Pages,
+    pub warnings: Vec<String>,
+}
+
+impl Machine {
+    pub fn new(arena: &Region, workers: &Workers) -> Self {
+        let (arena_size, pages) = (ByteSize(arena.addresses().len() as u64), arena.pages());
+        let mut warnings = Vec::new();
+        if matches!(pages, Pages::Small | Pages::Transparent { percent: ..ENOUGH_HUGE_PERCENT }) {
+            warnings.push(format!(
+                "the arena is on {pages}, so each read costs about twice the CPU; reserve huge pages with \
+                 `sysctl vm.nr_hugepages={}`, or allow transparent ones",
+                arena_size.as_u64().div_ceil(2 << 20)
+            ));
+        }
+        if let Some(error) = workers.unregistered() {
+            let limit =
+                getrlimit(Resource::Memlock).current.map_or("unlimited".into(), |bytes| ByteSize(bytes).to_string());
+            warnings.push(format!(
+                "the locked-memory limit is {limit}, so {arena_size} of buffers stay unregistered ({error}) and each \
+                 read pins its pages, which costs up to twice the CPU; raise it with `ulimit -l unlimited`, \
+                 LimitMEMLOCK=infinity or CAP_IPC_LOCK, or lower --memory"
+            ));
+        }
+        Self { arena_bytes: arena_size.as_u64(), pages, warnings }
+    }
+}
+
+impl Node {
+    pub fn status(&self, caller: &Caller) -> NodeStatus {
+        let (stats, usage, catalog) = (self.store.stats(), self.store.usage(), self.cluster.catalog());
+        let visible = catalog.buckets().filter(|bucket| caller.may(&catalog, &bucket.name, Right::Read));
+        let buckets = visible.map(|bucket| {
+            let usage = usage.get(&bucket.bucket_id()).copied().unwrap_or_default();
+            BucketUsage { name: bucket.name.clone(), objects: usage.objects, used_bytes: usage.bytes }
+        });
+        let cpu = clock_gettime(ClockId::ProcessCPUTime);
+        NodeStatus {
+            version: env!("CARGO_PKG_VERSION").into(),
+            uptime_ms: self.started.elapsed().as_millis() as u64,
+            cpu_us: cpu.tv_sec as u64 * 1_000_000 + cpu.tv_nsec as u64 / 1000,
+            workers: self.workers.count() as u32,
+            arena_bytes: self.machine.arena_bytes,
+            pages: self.machine.pages.to_string(),
+            fixed_buffers: self.workers.unregistered().is_none(),
+            connections: self.sessions.load(Relaxed) as u64,
+            memory_hits: stats.tier_hits,
+            memory_misses: stats.tier_misses,
+            checksum_failures: stats.checksum_failures,
+            drives: stats.drives.iter().map(drive_status).collect(),
+            buckets: buckets.collect(),
+            warnings: self.machine.warnings.clone(),
+        }
+    }
+}
+
+fn drive_status(drive: &DriveStats) -> DriveStatus {
+    let state = match drive.state {
+        DriveState::Serving => "serving",
+        DriveState::Draining => "draining",
+        DriveState::Failed => "failed",
+        DriveState::Missing => "missing",
+    };
+    DriveStatus {
+        id: drive.id.to_string(),
+        path: drive.path.to_string_lossy().into_owned(),
+        state: state.into(),
+        capacity_bytes: drive.capacity_bytes,
+        used_bytes: drive.used_bytes,
+        reads: drive.reads.count,
+        read_bytes: drive.reads.bytes,
+        writes: drive.writes.count,
+        written_bytes: drive.writes.bytes,
+    }
+}

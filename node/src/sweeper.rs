@@ -1,0 +1,135 @@
+//! Keeps heads and chunks on different nodes in step: a head must not outlive its chunks, and chunks that no head
+//! names must not hold on to space.
+//!
+//! Marking a chunk dead only puts it first in line for eviction, so a wrong guess here loses nothing by itself.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures::{StreamExt, stream};
+use headrace_proto::{BucketId, CHUNKS_PER_STRIPE, ChunkId, Head, Result, unix_ms};
+use headrace_store::{ChunkState, LocalChunk, Store};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+
+use crate::node::{Node, blocking};
+
+const PAGE_CHUNKS: usize = 4096;
+/// A sweep takes at most one part in this many of the time.
+const REST_FACTOR: u32 = 300;
+const CALLS_IN_FLIGHT: usize = 16;
+/// Versions beyond this many are left for the next sweep to find.
+const MAX_RETIRING: usize = 4096;
+
+/// Versions that have been replaced or deleted, and whose later stripes lie on other nodes.
+pub struct Retired(mpsc::Sender<Version>);
+
+pub struct Version {
+    bucket: BucketId,
+    key: String,
+    head: Head,
+}
+
+impl Retired {
+    pub fn channel() -> (Self, mpsc::Receiver<Version>) {
+        let (sender, receiver) = mpsc::channel(MAX_RETIRING);
+        (Self(sender), receiver)
+    }
+
+    /// Whether replacing `head` leaves chunks on nodes that do not see the change.
+    pub fn concerns(head: &Head) -> bool {
+        head.chunk_count() > CHUNKS_PER_STRIPE
+    }
+
+    pub fn add(&self, bucket: BucketId, key: String, head: Head) {
+        let _ = self.0.try_send(Version { bucket, key, head });
+    }
+}
+
+/// Runs for as long as the node does. A put that sends this node nothing for `patience` is taken to have died.
+pub async fn run(node: Arc<Node>, retired: mpsc::Receiver<Version>, patience: Duration) {
+    tokio::join!(report_losses(&node), retire(&node, retired), sweep_now_and_then(&node, patience));
+}
+
+async fn report_losses(node: &Node) {
+    let losses = ReceiverStream::new(node.store.lost_chunks().expect("only the sweeper takes them"));
+    let report = async |chunk: headrace_store::OwnedChunkId| {
+        let bucket = node.cluster.catalog().bucket(chunk.bucket).ok().filter(|bucket| bucket.origin.is_none()).cloned();
+        if let Some(bucket) = bucket {
+            node.peers.report_lost(&bucket, chunk.id()).await;
+        }
+    };
+    losses.for_each_concurrent(CALLS_IN_FLIGHT, report).await;
+}
+
+async fn retire(node: &Node, mut retired: mpsc::Receiver<Version>) {
+    while let Some(Version { bucket, key, head }) = retired.recv().await {
+        let chunk = |index| ChunkId { bucket, key: &key, version: head.version, index };
+        let later = stream::iter(CHUNKS_PER_STRIPE..head.chunk_count());
+        later.for_each_concurrent(CALLS_IN_FLIGHT, |index| node.peers.retire(chunk(index))).await;
+    }
+}
+
+async fn sweep_now_and_then(node: &Node, patience: Duration) {
+    let mut took = Duration::ZERO;
+    loop {
+        tokio::time::sleep((patience / 4).max(took * REST_FACTOR)).await;
+        let started = Instant::now();
+        if let Err(error) = sweep(node, patience).await {
+            tracing::debug!(%error, "a sweep ended early");
+        }
+        took = started.elapsed();
+    }
+}
+
+async fn sweep(node: &Node, patience: Duration) -> Result<()> {
+    blocking(&node.store, Store::drop_expired_heads).await?;
+    let (mut after, mut headless) = (None, Vec::<LocalChunk>::new());
+    loop {
+        let page = blocking(&node.store, move |store| store.chunks(|_| true, after.as_ref(), PAGE_CHUNKS)).await?;
+        headless.extend(page.chunks.into_iter().filter(|chunk| !chunk.has_head));
+        let mut versions: Vec<_> = headless.chunk_by(|one, other| one.id.version == other.id.version).collect();
+        // The last version may go on in the next page.
+        let unfinished = versions.pop_if(|_| page.next.is_some()).map_or(0, <[_]>::len);
+        judge(node, &versions, patience).await?;
+        headless.drain(..headless.len() - unfinished);
+        after = page.next;
+        if after.is_none() {
+            return Ok(());
+        }
+    }
+}
+
+/// Asks the heads' owners which of these versions, each given by its chunks here, are current.
+async fn judge(node: &Node, versions: &[&[LocalChunk]], patience: Duration) -> Result<()> {
+    let mut by_bucket: HashMap<_, Vec<_>> = HashMap::new();
+    versions.iter().for_each(|&chunks| by_bucket.entry(chunks[0].id.bucket).or_default().push(chunks));
+    for (id, versions) in by_bucket {
+        // Looking up a read-through key would cost a call to its origin.
+        let name = node
+            .cluster
+            .catalog()
+            .bucket(id)
+            .ok()
+            .filter(|bucket| bucket.origin.is_none())
+            .map(|bucket| bucket.name.clone());
+        let Some(name) = name else { continue };
+        let keys: Vec<_> = versions.iter().map(|chunks| &chunks[0].id.key).collect();
+        for (chunks, head) in versions.iter().zip(node.peers.0.bucket(&name).stat_many(&keys).await) {
+            let quiet =
+                chunks.iter().all(|chunk| unix_ms().saturating_sub(chunk.written_ms) > patience.as_millis() as u64);
+            let dead = match head {
+                Ok(Some(head)) if head.version == chunks[0].id.version => false,
+                Ok(_) if quiet => true,
+                _ => continue,
+            };
+            let state = if dead { ChunkState::Dead } else { ChunkState::Live };
+            let wrong = chunks.iter().filter(|chunk| (chunk.state == ChunkState::Dead) != dead);
+            futures::future::try_join_all(wrong.map(|chunk| node.store.set_chunk_state(chunk.id.id(), state))).await?;
+        }
+    }
+    Ok(())
+}
