@@ -10,7 +10,7 @@ use headrace_proto::{
     placement::Member,
 };
 
-use crate::{Client, Route, control::Channel, route::Step};
+use crate::{Client, Route, Share, control::Channel, route::Step};
 
 /// How many nodes are asked for their status at once.
 const STATUS_CALLS_IN_FLIGHT: usize = 64;
@@ -20,6 +20,7 @@ const STATUS_CALLS_IN_FLIGHT: usize = 64;
 #[non_exhaustive]
 pub struct NodeReport {
     pub member: Member,
+    pub share: Share,
     /// The gRPC address that this client uses.
     pub address: String,
     pub status: Result<NodeStatus>,
@@ -81,12 +82,14 @@ impl Client {
     /// Asks every node in the map. One that does not answer is reported with its error.
     pub async fn status(&self) -> Result<Vec<NodeReport>> {
         let view = self.view(self.step_deadline()).await?;
-        let reports = view.map.members.iter().zip(&view.nodes).map(|(member, node)| async move {
-            let deadline = self.step_deadline();
-            let ask = |channel| async { AdminClient::new(channel).get_node_status(Empty {}).await };
-            let (status, route) = tokio::join!(node.ask(deadline, ask), node.route(deadline));
-            NodeReport { member: member.clone(), address: node.address.to_string(), status, route }
-        });
+        let reports = view.map.members.iter().zip(&view.nodes).zip(Share::all(&view.map)).map(
+            |((member, node), share)| async move {
+                let deadline = self.step_deadline();
+                let ask = |channel| async { AdminClient::new(channel).get_node_status(Empty {}).await };
+                let (status, route) = tokio::join!(node.ask(deadline, ask), node.route(deadline));
+                NodeReport { member: member.clone(), share, address: node.address.to_string(), status, route }
+            },
+        );
         Ok(stream::iter(reports.collect::<Vec<_>>()).buffered(STATUS_CALLS_IN_FLIGHT).collect().await)
     }
 

@@ -37,6 +37,7 @@ mod control;
 mod link;
 mod list;
 mod lookup;
+mod membership;
 mod node;
 mod object;
 #[doc(hidden)]
@@ -56,10 +57,11 @@ pub use config::{Config, DEFAULT_ENDPOINT, Transport, saved_token_path};
 pub use headrace_fabric::{Buffer, Region};
 pub use headrace_proto::{
     BLOCK_BYTES, CHUNK_BYTES, Error, Head, Kind, MAX_KEY_BYTES, MAX_OBJECT_BYTES, NodeId, Result, Version,
-    grpc::{BucketInfo, BucketUsage, DriveStatus, NodeStatus, Right, TokenInfo},
-    placement::Member,
+    grpc::{BucketInfo, BucketUsage, DriveStatus, MemberStatus, NodeStatus, Right, TokenInfo},
+    placement::{Member, MemberState},
 };
 pub use list::{Entry, ListOptions, Page};
+pub use membership::{DrainProgress, Share};
 pub use node::Route;
 pub use object::Object;
 pub use write::PutOptions;
