@@ -8,10 +8,12 @@ pub mod grpc;
 mod ids;
 mod object;
 pub mod placement;
+mod size;
 
 pub use error::{Error, Kind, Result};
 pub use ids::{BucketId, ClusterId, DriveId, NodeId, Partition, Ticket, Version};
 pub use object::*;
+pub use size::parse_size;
 
 /// The version of the gRPC services and of the frames. Both sides name it when a session opens.
 pub const PROTOCOL_VERSION: u32 = 1;
