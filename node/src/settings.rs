@@ -108,7 +108,7 @@ impl Settings {
 }
 
 fn size(text: &str) -> Result<ByteSize, String> {
-    text.trim().parse().map_err(|_| "expected a size such as 512MiB, 10G or 1.5 TiB".into())
+    headrace_proto::parse_size(text).map(ByteSize).map_err(|error| error.to_string())
 }
 
 fn memory(text: &str) -> Result<ByteSize, String> {
