@@ -105,7 +105,7 @@ impl<B: Buffers> From<B> for Source {
 /// Memory for results that the caller brought no buffer for.
 ///
 /// Touching new pages costs as much as receiving into them, so large results are leased from a pool while it
-/// has room. Its pages are only touched on use.
+/// has room. Its pages are only touched on use, or when RDMA first writes to it.
 #[derive(Clone, Default)]
 pub(crate) struct FreshMemory(Arc<OnceLock<Option<Pool>>>);
 
@@ -115,7 +115,11 @@ impl FreshMemory {
 
     /// The contents are arbitrary.
     pub fn take(&self, len: usize) -> Result<Buffer> {
-        let make = || Region::anonymous(Self::POOL_BYTES).ok().map(|region| Pool::new(region.into(), Self::UNIT_BYTES));
+        let make = || {
+            Region::anonymous(Self::POOL_BYTES)
+                .ok()
+                .map(|region| Pool::new(region.registered().into(), Self::UNIT_BYTES))
+        };
         let pool =
             if (4 * Self::UNIT_BYTES..Self::POOL_BYTES).contains(&len) { self.0.get_or_init(make) } else { &None };
         pool.as_ref().and_then(|pool| pool.try_lease(len)).map_or_else(|| Buffer::zeroed(len), Ok).map_err(|error| {

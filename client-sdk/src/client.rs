@@ -4,7 +4,10 @@ use std::{collections::HashMap, sync::Arc};
 
 use arc_swap::ArcSwapOption;
 use headrace_fabric::{Buffer, Region};
-use headrace_proto::{Error, Kind, Result, grpc::BucketInfo};
+use headrace_proto::{
+    Error, Kind, Result,
+    grpc::{BucketInfo, NicStatus},
+};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -13,6 +16,7 @@ use crate::{
     buffers::FreshMemory,
     config::Address,
     control::{Credentials, after},
+    link::rdma::Adapters,
     view::{View, Views},
 };
 
@@ -36,6 +40,7 @@ pub(crate) struct Shared {
     pub seeds: Vec<Address>,
     pub credentials: Credentials,
     pub fresh: FreshMemory,
+    pub rdma: Adapters,
 }
 
 /// A bucket's name, and what it meant when last asked.
@@ -52,7 +57,8 @@ impl Client {
         }
         let seeds = config.seeds()?;
         let credentials = Credentials::new(config.find_token(&seeds[0]))?;
-        let shared = Arc::new(Shared { config, seeds, credentials, fresh: FreshMemory::default() });
+        let shared =
+            Arc::new(Shared { config, seeds, credentials, fresh: FreshMemory::default(), rdma: Adapters::default() });
         Ok(Self(Arc::new(Inner { shared, views: Views::default(), buckets: Mutex::default() })))
     }
 
@@ -85,7 +91,14 @@ impl Client {
 
     /// Lets NICs write directly to memory that the caller made: a `Vec<u8>`, or any [`Region`].
     pub fn register(&self, memory: impl Into<Region>) -> Buffer {
-        memory.into().registered().into()
+        let buffer = Buffer::from(memory.into().registered());
+        self.shared().rdma.register(self.config(), buffer.region());
+        buffer
+    }
+
+    /// What this client's own RDMA NICs have done for it. Empty until it has opened them.
+    pub fn nics(&self) -> Vec<NicStatus> {
+        self.shared().rdma.status()
     }
 
     pub(crate) fn shared(&self) -> &Shared {

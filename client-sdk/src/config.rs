@@ -21,10 +21,17 @@ pub struct Config {
     pub transport: Transport,
     /// `HEADRACE_TIMEOUT`: how long one step of a call may take, retries included.
     pub timeout: Duration,
-    /// `HEADRACE_FLOWS`: the most TCP connections to one node. More than one are opened only under load.
+    /// `HEADRACE_FLOWS`: the most connections to one node, but on RDMA at least one for each NIC. More than one are
+    /// opened only under load.
     pub flows: usize,
     /// `HEADRACE_ZONE`: where this client runs. It reads from replicas in that zone first.
     pub zone: Option<String>,
+    /// `HEADRACE_RDMA_DEVICES`: the NICs to use, as `mlx5_0,mlx5_1:2`. Empty means all.
+    pub rdma_devices: String,
+    /// `HEADRACE_RDMA_GID_INDEX`: overrides the choice of a NIC's address.
+    pub rdma_gid_index: Option<u8>,
+    /// `HEADRACE_RDMA_TRAFFIC_CLASS`: four times the DSCP value. Without one, the client uses each node's.
+    pub rdma_traffic_class: Option<u8>,
 }
 
 /// How payload travels.
@@ -68,6 +75,9 @@ impl Default for Config {
             timeout: Duration::from_secs(30),
             flows: 4,
             zone: None,
+            rdma_devices: String::new(),
+            rdma_gid_index: None,
+            rdma_traffic_class: None,
         }
     }
 }
@@ -83,6 +93,9 @@ impl Config {
             timeout: variable::<humantime::Duration>("HEADRACE_TIMEOUT")?.map_or(default.timeout, Into::into),
             flows: variable("HEADRACE_FLOWS")?.unwrap_or(default.flows),
             zone: variable("HEADRACE_ZONE")?,
+            rdma_devices: variable("HEADRACE_RDMA_DEVICES")?.unwrap_or_default(),
+            rdma_gid_index: variable("HEADRACE_RDMA_GID_INDEX")?,
+            rdma_traffic_class: variable("HEADRACE_RDMA_TRAFFIC_CLASS")?,
         })
     }
 

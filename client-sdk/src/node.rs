@@ -19,7 +19,7 @@ use crate::{
     client::Shared,
     config::Address,
     control::{self, Channel, after},
-    link::{Answer, Body, Link, SILENCE, tcp},
+    link::{Answer, Body, Link, SILENCE, rdma::Rails, tcp},
 };
 
 /// How long calls wait for a node that is down to restart or be replaced. After that they fail at once.
@@ -30,13 +30,17 @@ const PROBE_EVERY: Duration = Duration::from_millis(50);
 const PROBE_WAIT: Duration = Duration::from_millis(250);
 /// A flow with this much payload under way is busy enough for the next call to use another.
 const BUSY_BYTES: usize = 8 << 20;
+/// The same on RDMA, where it is about twice what a 400 Gb/s NIC has on the wire.
+const BUSY_RDMA_BYTES: usize = 1 << 20;
+/// After RDMA to a node has failed, the pause before the next attempt doubles from the first to the last of these.
+const RDMA_PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(64)];
 
 /// The transport in use to one node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Route {
     pub transport: Transport,
-    /// Why this one, and not a faster one.
+    /// Why this one, and not a faster one. On RDMA, the NICs of the newest link.
     pub reason: String,
 }
 
@@ -45,6 +49,7 @@ pub(crate) struct Node {
     pub address: Address,
     shared: Arc<Shared>,
     channel: std::sync::OnceLock<Channel>,
+    rails: Rails,
     state: Mutex<State>,
     connected: Notify,
 }
@@ -55,6 +60,14 @@ struct State {
     route: Option<Route>,
     connecting: bool,
     outage: Option<Outage>,
+    setback: Option<Setback>,
+}
+
+/// The last attempt at RDMA failed although the node answered.
+struct Setback {
+    error: Error,
+    at: Instant,
+    pause: Duration,
 }
 
 struct Outage {
@@ -65,7 +78,15 @@ struct Outage {
 
 impl Node {
     pub fn new(id: NodeId, address: Address, shared: Arc<Shared>) -> Self {
-        Self { id, address, shared, channel: Default::default(), state: Mutex::default(), connected: Notify::new() }
+        Self {
+            id,
+            address,
+            shared,
+            channel: Default::default(),
+            rails: Rails::default(),
+            state: Mutex::default(),
+            connected: Notify::new(),
+        }
     }
 
     pub fn channel(&self) -> Channel {
@@ -148,14 +169,29 @@ impl Node {
             state.fail(control::at(&self.address, Error::unavailable("it stopped answering")));
         }
         state.links.retain(Link::is_open);
-        if let Some(link) = state.links.iter().find(|link| link.load() < BUSY_BYTES) {
-            return Some(link.clone());
-        }
-        let least_busy = state.links.iter().min_by_key(|link| link.load())?.clone();
-        if state.links.len() < self.shared.config.flows && state.outage.is_none() {
+        let on_rdma = state.is_on_rdma();
+        let busy_bytes = if on_rdma { BUSY_RDMA_BYTES } else { BUSY_BYTES };
+        let idle = state.links.iter().find(|link| link.load() < busy_bytes);
+        let link = idle.or_else(|| state.links.iter().min_by_key(|link| link.load()))?.clone();
+        let grows = idle.is_none() && state.links.len() < self.most_links(on_rdma);
+        let wants_link = match on_rdma {
+            true => grows && self.rdma_setback(state).is_none(),
+            false => grows || (state.setback.is_some() && self.rdma_setback(state).is_none()),
+        };
+        if wants_link && state.outage.is_none() {
             self.connect(state);
         }
-        Some(least_busy)
+        Some(link)
+    }
+
+    fn most_links(&self, on_rdma: bool) -> usize {
+        self.shared.config.flows.max(if on_rdma { self.rails.count() } else { 0 })
+    }
+
+    /// Why RDMA is not worth another attempt yet.
+    fn rdma_setback<'a>(&self, state: &'a State) -> Option<&'a Error> {
+        let stands = |setback: &&Setback| self.shared.rdma.is_ruled_out() || setback.at.elapsed() < setback.pause;
+        state.setback.as_ref().filter(stands).map(|setback| &setback.error)
     }
 
     /// Starts adding a link. A task does it, so that no caller's deadline or cancellation fails the others.
@@ -171,11 +207,13 @@ impl Node {
             state.links.retain(Link::is_open);
             match opened {
                 Ok((link, route)) => {
-                    if state.route.as_ref() != Some(&route) {
+                    if state.route.as_ref().is_none_or(|old| old.transport != route.transport) {
                         tracing::info!(node = %node.address, transport = %route.transport, reason = route.reason, "connected");
+                        // Calls under way keep their links until they end.
+                        state.links.clear();
                     }
                     (state.route, state.outage) = (Some(route), None);
-                    if state.links.len() < node.shared.config.flows {
+                    if state.links.len() < node.most_links(state.is_on_rdma()) {
                         state.links.push(link);
                     }
                 }
@@ -190,25 +228,55 @@ impl Node {
     async fn open(&self) -> Result<(Link, Route)> {
         let reason = match self.shared.config.transport {
             Transport::Tcp => "asked for".to_owned(),
-            Transport::Auto => "this build has no RDMA".to_owned(),
-            Transport::Rdma => return Err(Error::invalid("this build has no RDMA; use the transport auto or tcp")),
+            transport => match self.open_rdma().await.map_err(|error| control::at(&self.address, error))? {
+                Ok((link, path)) => return Ok((link, Route { transport: Transport::Rdma, reason: path })),
+                Err(error) if transport == Transport::Auto && !self.state.lock().is_on_rdma() => error.to_string(),
+                Err(error) => {
+                    let message = format!("cannot use RDMA to node {}: {error}", self.address);
+                    return Err(Error::new(error.kind(), message));
+                }
+            },
         };
         let opened = timeout_at(after(SILENCE), self.open_tcp()).await;
         let link = opened.unwrap_or_else(|_| Err(Error::unavailable("it does not answer")));
         Ok((link.map_err(|error| control::at(&self.address, error))?, Route { transport: Transport::Tcp, reason }))
     }
 
+    /// The outer error is the node's; the inner one says why RDMA does not work.
+    async fn open_rdma(&self) -> Result<Result<(Link, String)>> {
+        if self.shared.config.transport == Transport::Auto
+            && let Some(error) = self.rdma_setback(&self.state.lock())
+        {
+            return Ok(Err(error.clone()));
+        }
+        let opened = self.rails.connect(&self.shared, self.channel(), self.id).await?;
+        let setback = &mut self.state.lock().setback;
+        let pause = setback.as_ref().map_or(RDMA_PAUSES[0], |earlier| RDMA_PAUSES[1].min(2 * earlier.pause));
+        *setback = opened.as_ref().err().map(|error| Setback { error: error.clone(), at: Instant::now(), pause });
+        Ok(opened)
+    }
+
     async fn open_tcp(&self) -> Result<Link> {
         let request = OpenSessionRequest { protocol_version: PROTOCOL_VERSION };
         let session = CacheClient::new(self.channel()).open_session(request).await?.into_inner();
-        if session.node.parse::<NodeId>()? != self.id {
-            return Err(Error::unavailable("another node has taken its address"));
-        }
+        check_identity(self.id, &session.node)?;
         tcp::connect(&self.address.host, &session, self.shared.fresh.clone()).await
     }
 }
 
+pub(crate) fn check_identity(expected: NodeId, answering: &str) -> Result<()> {
+    if answering.parse::<NodeId>()? != expected {
+        return Err(Error::unavailable("another node has taken its address"));
+    }
+    Ok(())
+}
+
 impl State {
+    fn is_on_rdma(&self) -> bool {
+        let is_rdma = |route: &Route| route.transport == Transport::Rdma;
+        self.route.as_ref().is_some_and(is_rdma) && self.links.iter().any(Link::is_open)
+    }
+
     fn fail(&mut self, error: Error) {
         let now = Instant::now();
         // A failure long ago says nothing about how long this outage has lasted.

@@ -9,6 +9,8 @@ use headrace_proto::{
 };
 
 pub use crate::control::Channel;
+#[cfg(feature = "rdma")]
+pub use crate::link::rdma::framed;
 use crate::{
     Client,
     bucket::freeze,

@@ -17,7 +17,7 @@ fn open(options: Options, access: PeerAccess) -> Result<Arc<Nic>, Error> {
 }
 
 fn rxe0(access: PeerAccess) -> Arc<Nic> {
-    open(Options { devices: vec!["rxe0".into()], traffic_class: 104, ..Options::default() }, access).unwrap()
+    open(Options { devices: vec!["rxe0".into()], traffic_class: Some(104), ..Options::default() }, access).unwrap()
 }
 
 fn shell(script: &str) {
@@ -68,10 +68,13 @@ impl Link {
         }
     }
 
-    fn becomes_readable(&self, tv_sec: i64) -> bool {
+    fn becomes_readable(&mut self, tv_sec: i64) -> bool {
         let events = [self.near.events(), self.far.events()];
         let mut waited = events.each_ref().map(|events| PollFd::new(events, PollFlags::IN));
-        poll(&mut waited, Some(&Timespec { tv_sec, tv_nsec: 0 })).unwrap() > 0
+        let ready = poll(&mut waited, Some(&Timespec { tv_sec, tv_nsec: 0 })).unwrap();
+        self.near.take_event();
+        self.far.take_event();
+        ready > 0
     }
 
     fn ping(&mut self) -> Result<(), Error> {

@@ -8,7 +8,12 @@ use headrace_ring::Workers;
 use headrace_store::Store;
 use tokio::sync::watch;
 
-use crate::{cluster::Cluster, data::Tickets, status::Machine, sweeper::Retired};
+use crate::{
+    cluster::Cluster,
+    data::{Rdma, Tickets},
+    status::Machine,
+    sweeper::Retired,
+};
 
 pub struct Node {
     pub id: NodeId,
@@ -22,6 +27,7 @@ pub struct Node {
     pub retired: Retired,
     pub root_token_hash: String,
     pub tickets: Tickets,
+    pub rdma: Rdma,
     pub data_port: u16,
     pub sessions: AtomicUsize,
     pub machine: Machine,

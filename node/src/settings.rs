@@ -11,6 +11,8 @@ use bytesize::ByteSize;
 use clap::{Parser, builder::BoolishValueParser};
 use headrace_store::Drives;
 
+use crate::data::RdmaSettings;
+
 const MIN_MEMORY: ByteSize = ByteSize::mib(64);
 const DEFAULT_CAPACITY: ByteSize = ByteSize::gib(10);
 
@@ -65,17 +67,25 @@ pub struct Settings {
     /// Log level, or a filter such as `info,headrace_store=debug`
     #[arg(long, env = "HEADRACE_LOG", value_name = "FILTER", default_value = "info,headrace=warn,headrace_=info")]
     pub log: String,
+
+    #[command(flatten)]
+    pub rdma: RdmaSettings,
 }
 
 impl Settings {
     pub fn check(&self) -> Result<()> {
         ensure!(
-            self.listen.ip().is_loopback() || self.trusted_network,
+            self.allows_plain(),
             "listening on {} would send tokens and objects over the network unencrypted\n\n\
              hint: listen on 127.0.0.1, or pass --trusted-network if only trusted hosts can reach or observe that network",
             self.listen
         );
         Ok(())
+    }
+
+    /// Whether bytes may travel unencrypted.
+    pub fn allows_plain(&self) -> bool {
+        self.listen.ip().is_loopback() || self.trusted_network
     }
 
     pub fn name(&self) -> String {

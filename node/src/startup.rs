@@ -80,13 +80,19 @@ async fn build(settings: &Settings, retired: Retired, address: SocketAddr, data_
         Drives::Paths(paths) => paths.iter().filter_map(|path| topology::numa_node_of(path)).collect(),
         Drives::File { .. } => topology::numa_node_of(&settings.data_dir).into_iter().collect(),
     };
+    let mut rdma = data::Rdma::open(&settings.rdma, settings.allows_plain())?;
+    numa_nodes.extend(rdma.numa_nodes());
     numa_nodes.sort_unstable();
     numa_nodes.dedup();
 
     let arena = Region::arena(settings.memory.as_u64().next_multiple_of(2 << 20) as usize, &numa_nodes)
         .map_err(|error| anyhow!("cannot get {} of memory: {error}\n\nhint: lower --memory", settings.memory))?;
-    let workers = Workers::start(&topology::worker_cores(settings.workers, &numa_nodes), arena.addresses())?;
-    let machine = Machine::new(&arena, &workers);
+    let cores = topology::worker_cores(settings.workers, &numa_nodes);
+    // Before the rings: if locked memory is enough for only one of the two, RDMA saves more.
+    rdma.attach(&arena, &cores)?;
+    let workers = Workers::start(&cores, arena.addresses())?;
+    let mut machine = Machine::new(&arena, &workers);
+    machine.warnings.extend(rdma.warning.take());
     let identity = Identity { cluster: ClusterId::random(), node: NodeId::random() };
     let store =
         Store::open(headrace_store::Config::new(&settings.data_dir, drives, identity), arena.registered().into())?;
@@ -111,6 +117,7 @@ async fn build(settings: &Settings, retired: Retired, address: SocketAddr, data_
         retired,
         root_token_hash: hash_secret(&token),
         tickets: Default::default(),
+        rdma,
         data_port,
         sessions: 0.into(),
         machine,

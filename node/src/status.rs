@@ -73,6 +73,7 @@ impl Node {
             buckets: buckets.collect(),
             warnings: self.machine.warnings.clone(),
             member: None,
+            nics: self.rdma.status(),
         }
     }
 }

@@ -27,8 +27,11 @@ pub fn worker_cores(count: Option<NonZeroUsize>, numa_nodes: &[u32]) -> Vec<Opti
     // Processes that share a machine start at different cores.
     let first = std::process::id() as usize % cores.len().max(1);
     cores.rotate_left(first);
-    let is_on = |core, numa_node| Path::new(&format!("/sys/devices/system/cpu/cpu{core}/node{numa_node}")).exists();
     spread(count, &cores, |core| numa_nodes.iter().position(|&numa_node| is_on(core, numa_node)))
+}
+
+pub fn is_on(core: usize, numa_node: u32) -> bool {
+    Path::new(&format!("/sys/devices/system/cpu/cpu{core}/node{numa_node}")).exists()
 }
 
 /// Cores with a `group` come first, one from each group in turn. Workers beyond the cores are not pinned.

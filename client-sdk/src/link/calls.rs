@@ -7,6 +7,7 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     task::{Context, Poll},
+    time::Duration,
 };
 
 use headrace_proto::{
@@ -20,6 +21,9 @@ use tokio::{
 };
 
 use super::{Answer, Body, SILENCE};
+
+/// After this long without a turn, a link looks whether the node has left before it sends anything.
+const STALE: Duration = Duration::from_millis(10);
 
 #[expect(clippy::large_enum_variant, reason = "nearly every message is a call")]
 pub(super) enum Message {
@@ -54,6 +58,10 @@ impl Call {
         let _ = self.done.send((self.body, result));
     }
 
+    pub fn is_cancelled(&self) -> bool {
+        self.done.is_closed()
+    }
+
     pub fn time_out(self) {
         self.end(Err(Error::new(Kind::TimedOut, "the deadline passed")));
     }
@@ -83,6 +91,7 @@ pub(super) struct Calls {
     messages: mpsc::UnboundedReceiver<Message>,
     /// When the node last sent anything, or last owed nothing.
     pub last_heard: Instant,
+    last_turn: Instant,
     timer: Pin<Box<Sleep>>,
     went_silent: Arc<AtomicBool>,
 }
@@ -90,7 +99,13 @@ pub(super) struct Calls {
 impl Calls {
     pub fn new(window: usize, messages: mpsc::UnboundedReceiver<Message>, went_silent: Arc<AtomicBool>) -> Self {
         let (last_heard, timer) = (Instant::now(), Box::pin(sleep(SILENCE)));
-        Self { connection: Connection::new(window), messages, last_heard, timer, went_silent }
+        Self { connection: Connection::new(window), messages, last_heard, last_turn: last_heard, timer, went_silent }
+    }
+
+    /// Call this first in each turn, and yield if it is true. A blocking client's reactor stands still between calls,
+    /// so it may not know that the connection has closed.
+    pub fn is_stale(&mut self, now: Instant) -> bool {
+        now - std::mem::replace(&mut self.last_turn, now) > STALE
     }
 
     /// Queues new calls, and returns those that are overdue or cancelled, each with its id if it was sent.
@@ -112,11 +127,7 @@ impl Calls {
             }
         }
         let due = self.connection.next_deadline().is_some_and(|deadline| deadline <= now.into());
-        Ok(if due || cancelled {
-            self.connection.give_up(now.into(), |call| call.done.is_closed())
-        } else {
-            Vec::new()
-        })
+        Ok(if due || cancelled { self.connection.give_up(now.into(), Call::is_cancelled) } else { Vec::new() })
     }
 
     /// Arranges a wake-up for the next deadline. Call this last before waiting.

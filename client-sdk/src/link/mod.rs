@@ -2,6 +2,8 @@
 //! answers. [`Calls`] is the part of a driver that every transport shares.
 
 mod calls;
+#[cfg_attr(not(feature = "rdma"), path = "no_rdma.rs")]
+pub(crate) mod rdma;
 pub(crate) mod tcp;
 
 use std::{
@@ -67,14 +69,16 @@ struct Handle {
     messages: mpsc::UnboundedSender<Message>,
     load: AtomicUsize,
     went_silent: Arc<AtomicBool>,
+    /// Only on RDMA, where the node reaches into the memory of a call.
+    staging: Option<rdma::Staging>,
 }
 
 impl Link {
-    fn new(window: usize) -> (Self, Calls) {
+    fn new(window: usize, staging: Option<rdma::Staging>) -> (Self, Calls) {
         let (messages, receiver) = mpsc::unbounded_channel();
         let went_silent = Arc::<AtomicBool>::default();
         let calls = Calls::new(window, receiver, went_silent.clone());
-        (Self(Arc::new(Handle { messages, load: 0.into(), went_silent })), calls)
+        (Self(Arc::new(Handle { messages, load: 0.into(), went_silent, staging })), calls)
     }
 
     pub fn is_open(&self) -> bool {
@@ -91,6 +95,13 @@ impl Link {
 
     /// `body` is back in place, and out of every transfer's reach, when this returns.
     pub async fn call(&self, request: Request, body: &mut Body, deadline: Instant) -> Result<Answer> {
+        match &self.0.staging {
+            Some(staging) => staging.call(self, request, body, deadline).await,
+            None => self.send(request, body, deadline).await,
+        }
+    }
+
+    async fn send(&self, request: Request, body: &mut Body, deadline: Instant) -> Result<Answer> {
         let mut waiting = Waiting::new(&self.0, body.load());
         let (done, outcome) = oneshot::channel();
         let call = Call::new(request, std::mem::take(body), deadline, done);

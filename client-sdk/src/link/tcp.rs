@@ -6,7 +6,6 @@ use std::{
     io::{self, IoSlice},
     pin::Pin,
     task::{Context, Poll, ready},
-    time::Duration,
 };
 
 use headrace_proto::{
@@ -35,8 +34,6 @@ const FRAME_READ_BYTES: usize = 8 << 10;
 /// Calls wait unsent beyond this, where they are cheap to cancel and safe to send elsewhere.
 const OUTBOX_BYTES: usize = 1 << 20;
 const MAX_VECTORS: usize = 512;
-/// After this long without a turn, the link looks whether the node has left before it sends anything.
-const STALE: Duration = Duration::from_millis(10);
 
 pub(crate) async fn connect(host: &str, session: &Session, fresh: FreshMemory) -> Result<Link> {
     let address = format!("{host}:{}", session.data_port);
@@ -44,13 +41,11 @@ pub(crate) async fn connect(host: &str, session: &Session, fresh: FreshMemory) -
     let stream = TcpStream::connect(&address).await.map_err(unreachable)?;
     stream.set_nodelay(true).map_err(unreachable)?;
 
-    let (link, calls) = Link::new(session.window as usize);
+    let (link, calls) = Link::new(session.window as usize, None);
     let mut outbox = Outbox::default();
     outbox.push(&Frame::Hello { version: PROTOCOL_VERSION, ticket: session.ticket.parse()? }, 0, &Body::None);
     let inbox = Inbox { decoder: Decoder::default(), arriving: None, expects_large: false, fresh };
-    tokio::spawn(
-        Driver { stream, calls, outbox, inbox, staging: vec![0; STAGING_BYTES], last_turn: Instant::now() }.run(),
-    );
+    tokio::spawn(Driver { stream, calls, outbox, inbox, staging: vec![0; STAGING_BYTES] }.run());
     Ok(link)
 }
 
@@ -60,7 +55,6 @@ struct Driver<S> {
     outbox: Outbox,
     inbox: Inbox,
     staging: Vec<u8>,
-    last_turn: Instant,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Driver<S> {
@@ -79,8 +73,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Driver<S> {
     /// Ready when others should run before the next turn.
     fn turn(&mut self, context: &mut Context) -> Poll<Result<(), Ending>> {
         let now = Instant::now();
-        // A blocking client's reactor stands still between calls, so it may not know that the socket has closed.
-        if now - std::mem::replace(&mut self.last_turn, now) > STALE {
+        if self.calls.is_stale(now) {
             return Poll::Ready(Ok(()));
         }
         let more_to_read = self.receive(context, now)?.is_ready();

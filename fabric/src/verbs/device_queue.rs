@@ -15,6 +15,7 @@ use sideway::ibverbs::address::AddressHandleAttribute;
 use sideway::ibverbs::completion::{BasicCompletionQueue, CompletionChannel, CompletionQueue};
 use sideway::ibverbs::device_context::Mtu;
 use sideway::ibverbs::queue_pair::{BasicQueuePair, QueuePair, QueuePairAttribute, QueuePairState};
+use tokio::io::{Interest, unix::AsyncFd};
 
 use super::fork::ProcessBound;
 use super::{Error, Gid, Nic};
@@ -60,11 +61,20 @@ pub struct Endpoint {
     first_packet: u32,
     mtu: Mtu,
     read_depth: u8,
+    traffic_class: Option<u8>,
 }
 
 /// A descriptor that becomes readable when a queue pair needs polling. See [`super::QueuePair::may_wait`].
 #[derive(Clone)]
 pub struct Events(Arc<ProcessBound<Arc<CompletionChannel>>>);
+
+impl Events {
+    /// Registers the descriptor with the current Tokio runtime.
+    pub fn in_tokio(self) -> io::Result<AsyncFd<Self>> {
+        // SAFETY: `self` keeps the channel, whose descriptor never changes, open for as long as it lives.
+        Ok(unsafe { AsyncFd::register_with_interest(self, Interest::READABLE) }?)
+    }
+}
 
 impl AsRawFd for Events {
     fn as_raw_fd(&self) -> RawFd {
@@ -126,6 +136,7 @@ impl DeviceQueue {
             first_packet: random as u32 & 0xff_ffff,
             mtu: port.active_mtu(),
             read_depth: nic.limits.read_depth,
+            traffic_class: nic.traffic_class,
         };
         Ok(Self {
             queue_pair: ProcessBound::new(queue_pair),
@@ -144,9 +155,10 @@ impl DeviceQueue {
         let read_depth = own.read_depth.min(peer.read_depth).max(1);
         // RoCE v2 derives the UDP source port from the flow label, and switches spread flows by that port.
         let flow_label = (own.first_packet ^ peer.first_packet) & 0xf_ffff;
+        let traffic_class = own.traffic_class.or(peer.traffic_class).unwrap_or(0);
         let mut path = AddressHandleAttribute::new();
         path.setup_port(nic.port).setup_dest_lid(peer.lid);
-        path.setup_grh(&peer.gid.into(), flow_label, self.gid_index, HOP_LIMIT, nic.traffic_class);
+        path.setup_grh(&peer.gid.into(), flow_label, self.gid_index, HOP_LIMIT, traffic_class);
 
         let mut receiving = QueuePairAttribute::new();
         receiving.setup_state(QueuePairState::ReadyToReceive).setup_address_vector(&path);
@@ -193,22 +205,29 @@ impl DeviceQueue {
         Ok(unsafe { std::slice::from_raw_parts(first, count) })
     }
 
-    /// Makes `events` unreadable now, and readable at the next completion.
+    /// Makes `events` readable at the next completion, unless it is readable already.
     pub fn arm(&mut self) -> io::Result<()> {
+        if std::mem::replace(&mut self.armed, true) {
+            return Ok(());
+        }
+        // SAFETY: `self` owns the queue.
+        check(unsafe { sys::ibv_req_notify_cq(self.completions.cq().as_ptr(), 0) })
+    }
+
+    pub fn take_event(&mut self) -> io::Result<()> {
         // SAFETY: `self` owns the channel and its only queue. Each event is acknowledged at once, so destroying the
         // queue never waits for one.
         unsafe {
-            let (channel, queue) = (self.events.0.comp_channel().as_ptr(), self.completions.cq().as_ptr());
-            if self.armed {
-                if sys::ibv_get_cq_event(channel, &mut ptr::null_mut(), &mut ptr::null_mut()) != 0 {
-                    let error = io::Error::last_os_error();
-                    return if error.kind() == io::ErrorKind::WouldBlock { Ok(()) } else { Err(error) };
-                }
-                sys::ibv_ack_cq_events(queue, 1);
+            if sys::ibv_get_cq_event(self.events.0.comp_channel().as_ptr(), &mut ptr::null_mut(), &mut ptr::null_mut())
+                != 0
+            {
+                let error = io::Error::last_os_error();
+                return if error.kind() == io::ErrorKind::WouldBlock { Ok(()) } else { Err(error) };
             }
-            self.armed = true;
-            check(sys::ibv_req_notify_cq(queue, 0))
+            sys::ibv_ack_cq_events(self.completions.cq().as_ptr(), 1);
         }
+        self.armed = false;
+        Ok(())
     }
 }
 

@@ -31,12 +31,20 @@ pub(super) fn choose(table: &[Entry], near: IpAddr) -> Option<Entry> {
     table.iter().copied().filter(|entry| !entry.gid.is_unspecified()).max_by_key(rank)
 }
 
-/// Whether two addresses are of one family, then how many leading bits they share. Bits below the usual subnet (/24,
-/// /64) say nothing about the path, so they do not count.
+/// Whether two addresses are of one family, then how many leading bits of their subnets they share.
 fn closeness(a: Gid, b: Gid) -> (bool, u32) {
-    let (a_is_v4, b_is_v4) = (a.to_ipv4_mapped().is_some(), b.to_ipv4_mapped().is_some());
-    let subnet_bits = if a_is_v4 { 96 + 24 } else { 64 };
-    (a_is_v4 == b_is_v4, (a.to_bits() ^ b.to_bits()).leading_zeros().min(subnet_bits))
+    let same_family = a.to_ipv4_mapped().is_some() == b.to_ipv4_mapped().is_some();
+    (same_family, (a.to_bits() ^ b.to_bits()).leading_zeros().min(subnet_bits(a)))
+}
+
+/// A GID has no netmask, so this goes by the usual ones, /24 and /64.
+fn subnet_bits(gid: Gid) -> u32 {
+    if gid.to_ipv4_mapped().is_some() { 96 + 24 } else { 64 }
+}
+
+/// Whether two addresses probably reach each other without a router.
+pub fn share_subnet(a: Gid, b: Gid) -> bool {
+    closeness(a, b) == (true, subnet_bits(a))
 }
 
 /// Pairs of (local, remote) positions that use every NIC of both sides. Each NIC of the side that has more goes with

@@ -16,7 +16,7 @@ mod queue_pair;
 
 pub use device_queue::{Endpoint, Events, PeerAccess};
 pub use error::Error;
-pub use gid::{Gid, pair_up};
+pub use gid::{Gid, pair_up, share_subnet};
 pub(crate) use memory::Registrations;
 pub use nic::{Counters, Nic, Options};
 pub use queue_pair::QueuePair;

@@ -18,8 +18,8 @@ pub struct Options {
     pub devices: Vec<String>,
     /// Overrides the choice of a GID by address.
     pub gid_index: Option<u8>,
-    /// The IP header's traffic class byte on RoCE v2: four times the DSCP value.
-    pub traffic_class: u8,
+    /// The IP header's traffic class byte on RoCE v2: four times the DSCP value. `None` follows the peer.
+    pub traffic_class: Option<u8>,
 }
 
 /// Work requests that completed without error on one NIC, and the calls that posted them.
@@ -45,7 +45,7 @@ pub struct Nic {
     counters: Counters,
     pub(super) access: PeerAccess,
     pub(super) port: u8,
-    pub(super) traffic_class: u8,
+    pub(super) traffic_class: Option<u8>,
     pub(super) limits: DeviceLimits,
     pub(super) registered: Arc<memory::Table>,
     pub(super) domain: ProcessBound<Arc<ProtectionDomain>>,

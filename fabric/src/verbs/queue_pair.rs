@@ -183,6 +183,13 @@ impl QueuePair {
         self.poll().map(|completed| !completed)
     }
 
+    /// Call this when [`Self::events`] has become readable, and then poll.
+    pub fn take_event(&mut self) {
+        if let Err(error) = self.device.take_event() {
+            self.fail(error);
+        }
+    }
+
     /// Destroys the queue pair, so that neither side's transfers touch local memory any more, and then gives back the
     /// memory of all reads that were not collected. Its contents mean nothing.
     pub fn close(self) -> impl Iterator<Item = (u64, Scatter)> {

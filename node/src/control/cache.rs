@@ -1,15 +1,18 @@
 //! The service that every client uses: sessions, the map, lookups and listing.
 
+use std::net::Ipv4Addr;
+
 use futures::{StreamExt, future::join_all, stream::BoxStream};
 use headrace_proto::{
     BucketId, Error, PROTOCOL_VERSION, check_key,
     connection::WINDOW,
     grpc::{
-        BucketInfo, BucketName, EncodedMap, ListReply, ListRequest, LookupReply, LookupRequest, MAX_LOOKUP_KEYS,
-        OpenSessionRequest, Right, Session, WatchMapRequest, cache_server::Cache,
+        BucketInfo, BucketName, ConnectRdmaRequest, EncodedMap, ListNicsRequest, ListReply, ListRequest, LookupReply,
+        LookupRequest, MAX_LOOKUP_KEYS, NicOffer, OpenSessionRequest, RdmaLink, Right, Session, WatchMapRequest,
+        cache_server::Cache,
     },
 };
-use tokio_stream::wrappers::WatchStream;
+use tokio_stream::wrappers::{ReceiverStream, WatchStream};
 use tonic::{Request, Response, Result};
 
 use super::Service;
@@ -18,16 +21,29 @@ use super::Service;
 impl Cache for Service {
     async fn open_session(&self, request: Request<OpenSessionRequest>) -> Result<Response<Session>> {
         let (caller, OpenSessionRequest { protocol_version }) = self.open(request).await?;
-        if protocol_version != PROTOCOL_VERSION {
-            let message = format!(
-                "the client speaks protocol {protocol_version} and this node {PROTOCOL_VERSION}; upgrade the older one"
-            );
-            return Err(Error::invalid(message).into());
-        }
+        check_protocol(protocol_version)?;
         let node = &self.0;
         let ticket = node.tickets.issue(caller)?.to_string();
         Ok(Session { node: node.id.to_string(), ticket, data_port: node.data_port.into(), window: WINDOW as u32 }
             .into())
+    }
+
+    async fn list_nics(&self, request: Request<ListNicsRequest>) -> Result<Response<NicOffer>> {
+        let dialled = request.local_addr().map_or(Ipv4Addr::UNSPECIFIED.into(), |address| address.ip());
+        let (_, ListNicsRequest { protocol_version }) = self.open(request).await?;
+        check_protocol(protocol_version)?;
+        Ok(self.0.offer_nics(dialled).into())
+    }
+
+    type ConnectRdmaStream = BoxStream<'static, Result<RdmaLink>>;
+
+    async fn connect_rdma(&self, request: Request<ConnectRdmaRequest>) -> Result<Response<Self::ConnectRdmaStream>> {
+        let (caller, request) = self.open(request).await?;
+        check_protocol(request.protocol_version)?;
+        let node = self.0.clone();
+        let connected = tokio::task::spawn_blocking(move || node.connect_rdma(caller, &request)).await;
+        let lifeline = connected.map_err(|_| Error::unavailable("it is stopping"))??;
+        Ok(ReceiverStream::new(lifeline).map(Ok).boxed().into())
     }
 
     type WatchMapStream = BoxStream<'static, Result<EncodedMap>>;
@@ -69,4 +85,13 @@ impl Cache for Service {
         let bucket = self.0.allow(&caller, BucketId(request.bucket), Right::Read).await?;
         Ok(self.0.list(&bucket, request).await?.into())
     }
+}
+
+fn check_protocol(version: u32) -> Result<(), Error> {
+    if version != PROTOCOL_VERSION {
+        let message =
+            format!("the client speaks protocol {version} and this node {PROTOCOL_VERSION}; upgrade the older one");
+        return Err(Error::invalid(message));
+    }
+    Ok(())
 }

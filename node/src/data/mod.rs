@@ -1,5 +1,6 @@
 //! The data plane. A transport's driver turns frames into calls on a [`session::Session`].
 
+mod rdma;
 mod session;
 mod tcp;
 mod tickets;
@@ -7,6 +8,7 @@ mod wire;
 
 use std::{sync::Arc, time::Duration};
 
+pub use rdma::{Rdma, RdmaSettings};
 use rustix::net::sockopt;
 pub use tickets::Tickets;
 use tokio::net::{TcpListener, TcpStream};

@@ -68,6 +68,10 @@ impl Window {
         take(&self.0, 1).await
     }
 
+    pub fn try_enter(&self) -> Option<Permit> {
+        self.0.clone().try_acquire_owned().ok()
+    }
+
     pub fn is_idle(&self) -> bool {
         self.0.available_permits() == WINDOW
     }

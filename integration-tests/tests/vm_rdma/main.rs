@@ -1,0 +1,56 @@
+//! Nodes and clients over Soft-RoCE, on NVMe devices. Run by `integration-tests/vm/test`, and fails anywhere else.
+
+mod access;
+mod faults;
+mod transfers;
+
+use headrace::{Client, Route, Transport};
+use headrace_integration_tests::{Node, NodeSpec, Output, PATIENCE, Target, behaviour_suite, command};
+
+const DRIVES: [&str; 2] = ["/dev/nvme0n1", "/dev/nvme1n1"];
+/// The address of `eth0`, which `rxe0` sits on.
+const NIC_ADDRESS: &str = "192.0.2.1";
+
+mod one_node {
+    use super::*;
+
+    behaviour_suite!(Target::from(spec_on(&DRIVES).trusted_ip(NIC_ADDRESS).start()).over(Transport::Rdma).modest());
+}
+
+/// Runs commands that change the machine, which must therefore be the test VM.
+#[track_caller]
+fn shell(script: &str) {
+    assert!(std::env::var_os("HEADRACE_TEST_VM").is_some(), "run this with integration-tests/vm/test");
+    Output::of(&mut command(["sh", "-ec", script])).exited(0);
+}
+
+/// Undoes a change to the machine, even if the test fails.
+struct Afterwards(&'static str);
+
+impl Drop for Afterwards {
+    fn drop(&mut self) {
+        shell(self.0);
+    }
+}
+
+/// A node on these drives, which are wiped first. It listens on loopback, so that it stays reachable without `eth0`.
+fn spec_on(drives: &[&str]) -> NodeSpec {
+    drives.iter().fold(Node::spec(), |spec, drive| {
+        shell(&format!("blkdiscard --force --zeroout --length 4MiB {drive}"));
+        spec.drive(drive)
+    })
+}
+
+fn start_node() -> Node {
+    spec_on(&DRIVES).start()
+}
+
+fn client_over(node: &Node, transport: Transport) -> Client {
+    let mut config = node.config();
+    (config.transport, config.timeout) = (transport, PATIENCE);
+    Client::new(config).unwrap()
+}
+
+async fn route(client: &Client) -> headrace::Result<Route> {
+    client.status().await?.remove(0).route
+}

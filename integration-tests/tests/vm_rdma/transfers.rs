@@ -1,0 +1,156 @@
+//! Which work requests carry the bytes, as counted by both sides and by the NIC.
+
+use futures::future::join_all;
+use headrace::{Buffer, Client, NicStatus, PutOptions, Transport};
+use headrace_integration_tests::{Content, KIB, MIB, Node, assert_mentions, create_bucket, eventually};
+
+use crate::{Afterwards, client_over, route, shell, start_node};
+
+/// The most payload in a RoCE packet.
+const PACKET_BYTES: usize = 4096;
+
+/// Payload in completed work requests.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Moved {
+    node_wrote: usize,
+    node_read: usize,
+    client_wrote: usize,
+    client_read: usize,
+}
+
+struct Meter<'a> {
+    node: &'a Node,
+    client: &'a Client,
+    moved: Moved,
+    packets: usize,
+}
+
+impl<'a> Meter<'a> {
+    fn new(node: &'a Node, client: &'a Client) -> Self {
+        Self { node, client, moved: Moved::default(), packets: nic_packets("rxe0") }
+    }
+
+    /// Checks that exactly `more` has moved since the last check, and that the NIC has seen packets enough for it.
+    async fn expect(&mut self, more: Moved) {
+        self.moved.node_wrote += more.node_wrote;
+        self.moved.node_read += more.node_read;
+        self.moved.client_read += more.client_read;
+        // A client can have its reply before the node has seen the completion.
+        eventually("the node has counted", async || self.read().await.node_wrote >= self.moved.node_wrote).await;
+        assert_eq!(self.read().await, self.moved);
+
+        let packets = nic_packets("rxe0") - std::mem::replace(&mut self.packets, nic_packets("rxe0"));
+        let needed = (more.node_wrote + more.node_read + more.client_read) / PACKET_BYTES;
+        assert!(packets >= needed, "the NIC received {packets} packets for {more:?}");
+    }
+
+    async fn read(&self) -> Moved {
+        let (node, client) = (self.node.status().await.nics, self.client.nics());
+        let sum = |nics: &[NicStatus], count: fn(&NicStatus) -> u64| nics.iter().map(count).sum::<u64>() as usize;
+        Moved {
+            node_wrote: sum(&node, |nic| nic.written_bytes),
+            node_read: sum(&node, |nic| nic.read_bytes),
+            client_wrote: sum(&client, |nic| nic.written_bytes),
+            client_read: sum(&client, |nic| nic.read_bytes),
+        }
+    }
+}
+
+fn nic_packets(device: &str) -> usize {
+    let counter = std::fs::read_to_string(format!("/sys/class/infiniband/{device}/ports/1/hw_counters/rcvd_pkts"));
+    counter.unwrap().trim().parse().unwrap()
+}
+
+#[tokio::test]
+async fn puts_are_node_reads_and_gets_are_node_writes_until_the_client_can_read_the_memory_tier() {
+    let node = start_node();
+    let client = client_over(&node, Transport::Rdma);
+    let bucket = create_bucket(&client, "moved").await;
+    let content = Content::new(1, MIB);
+    let mut buffer = client.allocate(MIB).unwrap();
+    let mut meter = Meter::new(&node, &client);
+
+    buffer.copy_from_slice(&content.bytes());
+    let (mut buffer, put) = bucket.put_from("key", buffer, PutOptions::default()).await;
+    put.unwrap();
+    meter.expect(Moved { node_read: MIB, ..Moved::default() }).await;
+    assert_eq!(node.status().await.nics[0].reads, 1);
+
+    // `open` is a gRPC Lookup. The first read finds the chunk on a drive, and a later one in the memory tier.
+    let mut gets = 0;
+    while client.nics()[0].reads == 0 {
+        gets += 1;
+        assert!(gets < 10, "the chunk never entered the memory tier");
+        buffer.fill(0);
+        let read;
+        (buffer, read) = bucket.open("key").await.unwrap().unwrap().read_into(0, buffer).await;
+        content.check(&buffer[..read.unwrap()]);
+        let pulled = gets > 1 && client.nics()[0].reads > 0;
+        let (node_wrote, client_read) = if pulled { (0, MIB) } else { (MIB, 0) };
+        meter.expect(Moved { node_wrote, client_read, ..Moved::default() }).await;
+    }
+    let nic = &node.status().await.nics[0];
+    assert_eq!((nic.writes, client.nics()[0].reads), (gets - 1, 1));
+    assert!(nic.sent_bytes < 16 * KIB as u64, "payload went through frames: {nic:?}");
+}
+
+#[tokio::test]
+async fn a_pull_from_a_reused_slot_falls_back_to_the_node() {
+    let node = start_node();
+    let client = client_over(&node, Transport::Rdma);
+    let bucket = create_bucket(&client, "reused").await;
+    let content = Content::new(2, MIB).put(&bucket, "key").await;
+    eventually("the chunk is pulled", async || {
+        content.expect_at(&bucket, "key").await;
+        client.nics()[0].reads > 0
+    })
+    .await;
+
+    // A slot that is reused between the node's answer and the READ holds other bytes, as this one now does.
+    let slot = crate::access::resident_chunk(&node, &bucket, "key").await;
+    let memory = std::fs::OpenOptions::new().write(true).open(format!("/proc/{}/mem", node.pid())).unwrap();
+    let overwrite = |bytes: &[u8]| std::os::unix::fs::FileExt::write_all_at(&memory, bytes, slot.address).unwrap();
+    overwrite(&Content::new(3, MIB).bytes());
+
+    let (pulls, pushes) = (client.nics()[0].reads, node.status().await.nics[0].writes);
+    let found = bucket.get("key").await.unwrap();
+    content.check(&found.expect("the copy on the drive is good"));
+    assert!(client.nics()[0].reads > pulls);
+    eventually("the node has pushed it", async || node.status().await.nics[0].writes > pushes).await;
+}
+
+#[tokio::test]
+async fn more_unregistered_memory_than_the_bounce_pool_holds_moves_at_once() {
+    let node = start_node();
+    let bucket = &create_bucket(&client_over(&node, Transport::Rdma), "bounced").await;
+    let content = Content::new(4, 100 * KIB).put(bucket, "key").await;
+    let gets = (0..400).map(|_| bucket.get_into("key", Buffer::from(vec![0; content.len])));
+    for (buffer, found) in join_all(gets).await {
+        content.check(&buffer[..found.unwrap().unwrap()]);
+    }
+}
+
+#[tokio::test]
+async fn a_busy_client_uses_every_nic_and_a_device_list_narrows_them() {
+    shell(
+        "ip link add eth1 mtu 9000 up type dummy; ip address add 198.51.100.1/24 dev eth1
+         rdma link add rxe1 type rxe netdev eth1",
+    );
+    let _remove = Afterwards("rdma link delete rxe1; ip link delete eth1");
+    let node = start_node();
+    let client = client_over(&node, Transport::Auto);
+    let bucket = create_bucket(&client, "rails").await;
+    let content = Content::new(5, 200 * KIB).put(&bucket, "key").await;
+    eventually("both NICs have carried gets", async || {
+        join_all((0..16).map(|_| content.expect_at(&bucket, "key"))).await;
+        node.status().await.nics.iter().filter(|nic| nic.writes > 0).count() == 2
+    })
+    .await;
+    assert!(nic_packets("rxe1") >= content.len / PACKET_BYTES);
+
+    let mut config = client.config().clone();
+    config.rdma_devices = " rxe1 ".into();
+    let narrowed = Client::new(config).unwrap();
+    content.expect_at(&narrowed.bucket("rails"), "key").await;
+    assert_mentions(route(&narrowed).await.unwrap().reason, &["rxe1:1 (198.51.100.1) to 198.51.100.1"]);
+}

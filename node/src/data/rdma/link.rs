@@ -1,0 +1,255 @@
+//! Drives a session over a queue pair: one task polls it, and each request has its own.
+//!
+//! A reply is queued behind the WRITE that it announces and only after its request's READ has ended. So once a client
+//! has a reply, the node is done with that request's memory.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashMap,
+    convert::Infallible,
+    future::pending,
+    pin::pin,
+    rc::Rc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use headrace::peer::framed::{Framed, from_wire, to_wire, unavailable};
+use headrace_fabric::Scatter;
+use headrace_proto::{
+    Error, Result,
+    connection::HEARTBEAT,
+    frame::{Delivery, Frame, Operation, Payload, Received, Remote, Reply, Request, Sums, malformed},
+};
+use headrace_ring::{readable, sleep, spawn, yield_now};
+use tokio::sync::{Notify, oneshot};
+
+use super::{Lifeline, reads_every_bucket};
+use crate::{
+    access::Caller,
+    data::session::{Job, Permit, Seat, Served, Session, Upload, Window},
+};
+
+/// How long a client gets to read the goodbye.
+const LINGER: Duration = Duration::from_secs(1);
+/// How often a caller that can read the arena without asking is checked for still having that right.
+const RECHECK_RIGHTS: Duration = Duration::from_secs(1);
+/// No request is started while this much of the replies waits for the client to read.
+const UNSENT_BYTES: usize = 256 << 10;
+/// From this size on, a reply follows its WRITE at once. Smaller ones share a message.
+const LARGE_BYTES: usize = 64 << 10;
+/// A pull costs the client a second round trip, which matters little only from this size on.
+const PULL_BYTES: usize = 256 << 10;
+
+pub async fn serve(seat: Seat, caller: Caller, may_pull: bool, framed: Framed, lifeline: Lifeline) {
+    let node = &seat.0;
+    let link = Rc::new(Link {
+        framed: RefCell::new(Some(framed)),
+        session: Session::new(node.clone(), caller.clone()),
+        may_pull,
+        window: Window::new(),
+        accepts_requests: Cell::new(true),
+        reads: RefCell::default(),
+        next_read: Cell::new(0),
+        has_work: Notify::new(),
+        became_busy: Notify::new(),
+    });
+    let lost_right = async {
+        if !may_pull || matches!(caller, Caller::Root) {
+            return pending().await;
+        }
+        while reads_every_bucket(node, &caller) {
+            sleep(RECHECK_RIGHTS).await;
+        }
+    };
+    let leave = async {
+        let reason = tokio::select! {
+            () = node.stopped() => "it is stopping",
+            () = lost_right => "the token's rights have changed",
+        };
+        // Every request that was started is answered first: that is what the goodbye promises.
+        link.accepts_requests.set(false);
+        link.window.idle().await;
+        link.push(&Frame::Goodbye(Error::unavailable(reason)));
+        sleep(LINGER).await;
+    };
+    let driver = spawn(link.clone().drive());
+    tokio::select! {
+        Err(reason) = driver => tracing::info!(%reason, "an RDMA session ends"),
+        () = lifeline.closed() => {}
+        () = leave => {}
+        () = link.beat() => {}
+    }
+    // Destroying a queue pair waits for the NIC's firmware. Its transfers keep their memory until then.
+    let framed = link.framed.take();
+    link.reads.take();
+    node.runtime.spawn_blocking(move || drop(framed));
+}
+
+struct Link {
+    /// `None` once the link has ended. Requests may outlive it.
+    framed: RefCell<Option<Framed>>,
+    session: Session,
+    may_pull: bool,
+    window: Window,
+    accepts_requests: Cell<bool>,
+    reads: RefCell<HashMap<u64, oneshot::Sender<Scatter>>>,
+    next_read: Cell<u64>,
+    has_work: Notify,
+    became_busy: Notify,
+}
+
+/// Blocks, with what the session is charged for them until they have been written.
+struct Charged {
+    data: Bytes,
+    _permits: [Permit; 2],
+}
+
+impl AsRef<[u8]> for Charged {
+    fn as_ref(&self) -> &[u8] {
+        &self.data
+    }
+}
+
+impl Link {
+    async fn drive(self: Rc<Self>) -> Result<Infallible> {
+        let events = self.with(|framed| Ok(framed.queue_pair.events()))?;
+        let mut signal = pin!(readable(&events));
+        loop {
+            if !self.with(|framed| self.turn(framed))? {
+                yield_now().await;
+                continue;
+            }
+            tokio::select! {
+                biased;
+                signalled = &mut signal => {
+                    signalled?;
+                    signal.set(readable(&events));
+                    self.framed.borrow_mut().as_mut().ok_or_else(ended)?.queue_pair.take_event();
+                }
+                () = self.has_work.notified() => {}
+            }
+        }
+    }
+
+    /// Returns whether there is nothing more to do for now.
+    fn turn(self: &Rc<Self>, framed: &mut Framed) -> Result<bool> {
+        let completed = framed.queue_pair.poll().map_err(unavailable)?;
+        while let Some((tag, memory)) = framed.queue_pair.finished_read() {
+            let _ = self.reads.borrow_mut().remove(&tag).expect("every read is awaited").send(memory);
+        }
+        let was_full = framed.unsent_bytes() >= UNSENT_BYTES;
+        while self.accepts_requests.get() && framed.unsent_bytes() < UNSENT_BYTES {
+            let was_idle = self.window.is_idle();
+            let Some(slot) = self.window.try_enter() else { break };
+            match framed.receive()? {
+                None => break,
+                Some(Received { frame: Frame::Request { id, request }, sums, .. }) => {
+                    spawn(self.clone().answer(id, request, sums, slot)).detach();
+                    if was_idle {
+                        self.became_busy.notify_one();
+                    }
+                }
+                // The client is testing the path.
+                Some(Received { frame: Frame::Alive, .. }) => framed.push(&Frame::Alive, &[]),
+                Some(_) => return Err(malformed("a client may not send it")),
+            }
+        }
+        let may_wait = framed.flush(!completed)?;
+        Ok(may_wait && !(was_full && framed.unsent_bytes() < UNSENT_BYTES))
+    }
+
+    /// Shows the client that the node is alive, for as long as it owes replies.
+    async fn beat(&self) {
+        loop {
+            if self.window.is_idle() {
+                self.became_busy.notified().await;
+            }
+            sleep(HEARTBEAT).await;
+            if !self.window.is_idle() && self.with(|framed| Ok(framed.unsent_bytes())) == Ok(0) {
+                self.push(&Frame::Alive);
+            }
+        }
+    }
+
+    async fn answer(self: Rc<Self>, id: u32, mut request: Request, sums: Sums, slot: Permit) {
+        let (pieces, may_pull) = match std::mem::take(&mut request.payload) {
+            Payload::Remote { pieces, may_pull } => (pieces, may_pull && self.may_pull),
+            Payload::Inline => Default::default(),
+        };
+        let len = pieces.iter().map(|piece| piece.len as usize).sum();
+        let uploads = len > 0 && matches!(request.operation, Operation::Write { .. } | Operation::Put { .. });
+        let served = async {
+            let job = Job::new(request);
+            let upload = match uploads {
+                true => Some(self.pull(self.session.reserve(&job, sums, len).await?, &pieces).await?),
+                false => None,
+            };
+            self.session.serve(job, upload, len).await
+        };
+        let result = match served.await {
+            Ok(Served::Blocks { head, blocks, share }) => {
+                let delivered = self.with(|framed| {
+                    let len = blocks.data.len();
+                    let pulled = may_pull && blocks.resident && len >= PULL_BYTES;
+                    let delivery = match pulled.then(|| framed.queue_pair.nic().remote(&blocks.data)).flatten() {
+                        Some(remote) => Delivery::Resident(to_wire(remote)),
+                        None => {
+                            let data = Bytes::from_owner(Charged { data: blocks.data, _permits: [slot, share] });
+                            let written = framed.queue_pair.write(data, pieces.iter().map(from_wire));
+                            written.map_err(|error| Error::invalid(error.to_string()))?;
+                            Delivery::Pushed(len as u32)
+                        }
+                    };
+                    framed.push(&Frame::Reply { id, result: Ok(Reply::Found { head, delivery }) }, &blocks.sums);
+                    if len >= LARGE_BYTES {
+                        framed.queue_unsent();
+                    }
+                    Ok(())
+                });
+                match delivered {
+                    Ok(()) => return self.has_work.notify_one(),
+                    Err(error) => Err(error),
+                }
+            }
+            Ok(Served::Reply(reply)) => Ok(reply),
+            Err(error) => Err(error),
+        };
+        self.push(&Frame::Reply { id, result });
+    }
+
+    /// READs a write's payload from the client.
+    async fn pull(&self, mut upload: Upload, pieces: &[Remote]) -> Result<Upload> {
+        let mut rest = Scatter::from(upload.incoming.buffer);
+        let mut whole = rest.split_to(upload.incoming.payload.start);
+        let payload = rest.split_to(upload.incoming.payload.len());
+
+        let (tag, (sender, filled)) = (self.next_read.replace(self.next_read.get() + 1), oneshot::channel());
+        self.with(|framed| {
+            let queued = framed.queue_pair.read(tag, payload, pieces.iter().map(from_wire));
+            queued.map_err(|(_, error)| Error::internal(error.to_string()))
+        })?;
+        self.reads.borrow_mut().insert(tag, sender);
+        self.has_work.notify_one();
+
+        whole.append(filled.await.map_err(|_| ended())?);
+        whole.append(rest);
+        upload.incoming.buffer = whole.into_buffers().next().expect("the cuts make one buffer again");
+        Ok(upload)
+    }
+
+    fn push(&self, frame: &Frame) {
+        if let Some(framed) = &mut *self.framed.borrow_mut() {
+            framed.push(frame, &[]);
+            self.has_work.notify_one();
+        }
+    }
+
+    fn with<T>(&self, action: impl FnOnce(&mut Framed) -> Result<T>) -> Result<T> {
+        action(self.framed.borrow_mut().as_mut().ok_or_else(ended)?)
+    }
+}
+
+fn ended() -> Error {
+    Error::unavailable("the link has ended")
+}
