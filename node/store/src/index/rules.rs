@@ -21,8 +21,9 @@ impl Batch<'_> {
         let key = self.key(write.bucket, &write.key);
         let present = self.get(Slot::head(key)).map(|entry| entry.head);
         let has = |version| present.is_some_and(|head| head.version == version);
+        let is_served = present.is_some_and(|head| !head.is_expired(self.now_ms));
         let (result, may_skip_sync) = match write.change {
-            Change::PutIfAbsent(_) if present.is_some_and(|head| !head.is_expired(self.now_ms)) => (Ok(false), true),
+            Change::PutIfAbsent(_) if is_served => (Ok(false), true),
             Change::Put(head) | Change::PutIfAbsent(head) => {
                 // If this put is lost the key is absent again, which is a miss and not stale.
                 let may_skip_sync = present.is_none() && !self.ledger.has_unsynced_removal;
@@ -31,7 +32,7 @@ impl Batch<'_> {
             Change::Update(head) if has(head.version) => (self.update(key, head), false),
             Change::DeleteVersion(version) if has(version) => (Ok(self.remove_head(key)), false),
             Change::Update(_) | Change::DeleteVersion(_) => (Ok(false), false),
-            Change::Delete => (Ok(self.remove_head(key)), false),
+            Change::Delete => (Ok(self.remove_head(key) && is_served), false),
         };
         self.outcome.sync |= write.sync && !may_skip_sync;
         result
