@@ -1,7 +1,11 @@
-//! Lends parts of one buffer, first come first served.
+//! Lends parts of one buffer, first come first served unless the queue stands still.
 #![allow(unsafe_code)]
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use offset_allocator::{Allocation, Allocator};
 use parking_lot::Mutex;
@@ -12,6 +16,9 @@ use crate::Buffer;
 /// The allocator sets aside about 32 bytes for each lease or gap that it may ever track. Past this many, a
 /// pool is full.
 const MAX_LEASES: usize = 1 << 20;
+/// Once the oldest waiter has waited this long, every other lease goes to the newest. A crowd of stalled clients, each
+/// of which holds its lease until it is reset, then slows later clients down but does not shut them out.
+const BACKLOG: Duration = Duration::from_secs(1);
 
 /// A fixed amount of memory. A lease is a [`Buffer`] that returns by itself when its last part is dropped.
 /// It holds whatever its last user left in it.
@@ -28,7 +35,14 @@ struct Shared {
 
 struct State {
     allocator: Allocator,
-    waiters: VecDeque<(usize, oneshot::Sender<Buffer>)>,
+    waiters: VecDeque<Waiter>,
+    served_oldest_last: bool,
+}
+
+struct Waiter {
+    len: usize,
+    since: Instant,
+    grant: oneshot::Sender<Buffer>,
 }
 
 pub(crate) struct Lease {
@@ -46,7 +60,7 @@ impl Pool {
             memory,
             len,
             unit_bytes,
-            state: Mutex::new(State { allocator, waiters: VecDeque::new() }),
+            state: Mutex::new(State { allocator, waiters: VecDeque::new(), served_oldest_last: false }),
         }))
     }
 
@@ -59,7 +73,7 @@ impl Pool {
     }
 
     pub fn has_waiters(&self) -> bool {
-        self.0.state.lock().waiters.iter().any(|(_, waiter)| !waiter.is_closed())
+        self.0.state.lock().waiters.iter().any(|waiter| !waiter.grant.is_closed())
     }
 
     /// `None` if there is no room, or if others are waiting.
@@ -78,8 +92,8 @@ impl Pool {
         }
         let needed = offset_allocator::ext::min_allocator_size(self.units(len)) as usize * self.0.unit_bytes;
         assert!(needed <= self.0.len, "a lease of {len} bytes can never fit a pool of {}", self.0.len);
-        let (sender, receiver) = oneshot::channel();
-        self.change(|state| state.waiters.push_back((len, sender)));
+        let (grant, receiver) = oneshot::channel();
+        self.change(|state| state.waiters.push_back(Waiter { len, since: Instant::now(), grant }));
         receiver.await.expect("the pool outlives its waiters")
     }
 
@@ -100,15 +114,16 @@ impl Pool {
         {
             let state = &mut *self.0.state.lock();
             change(state);
-            while let Some((len, waiter)) = state.waiters.pop_front() {
-                if waiter.is_closed() {
+            while let Some(oldest) = state.waiters.front() {
+                let newest_turn = state.served_oldest_last && oldest.since.elapsed() > BACKLOG;
+                let next = if newest_turn { state.waiters.len() - 1 } else { 0 };
+                if state.waiters[next].grant.is_closed() {
+                    state.waiters.remove(next);
                     continue;
                 }
-                let Some(buffer) = self.allocate(&mut state.allocator, len) else {
-                    state.waiters.push_front((len, waiter));
-                    break;
-                };
-                granted.push((waiter, buffer));
+                let Some(buffer) = self.allocate(&mut state.allocator, state.waiters[next].len) else { break };
+                granted.push((state.waiters.remove(next).expect("just seen").grant, buffer));
+                state.served_oldest_last = !newest_turn;
             }
         }
         // Outside the lock, because a waiter that has just left drops its lease here.
@@ -149,5 +164,18 @@ mod tests {
         drop(part);
         assert_eq!(large.now_or_never().unwrap().len(), 4 * 512);
         assert_eq!(pool.free_bytes(), 8 * 512);
+    }
+
+    #[test]
+    fn a_backlog_is_served_from_both_ends() {
+        let pool = Pool::new(vec![0; 512].into(), 512);
+        let mut held = pool.try_lease(512);
+        let mut waiters: Vec<_> = (0..5).map(|_| Box::pin(pool.lease(512))).collect();
+        assert!(waiters.iter_mut().all(|waiter| waiter.now_or_never().is_none()));
+        pool.0.state.lock().waiters.iter_mut().for_each(|waiter| waiter.since -= 2 * BACKLOG);
+        for next in [0, 4, 1, 3, 2] {
+            drop(held.take().expect("the lease went to the expected waiter"));
+            held = (&mut waiters[next]).now_or_never();
+        }
     }
 }

@@ -134,6 +134,11 @@ impl Session {
         Self { node, caller, share: Arc::new(Semaphore::new(share)) }
     }
 
+    /// Fails the requests that still wait for memory, once no reply can reach the client.
+    pub fn abandon(&self) {
+        self.share.close();
+    }
+
     /// Checks a write of `len` bytes, and takes all the memory that it needs.
     pub async fn reserve(&self, job: &Job, sums: Sums, len: usize) -> Result<Upload> {
         let chunk = match job.request.operation {
@@ -272,7 +277,8 @@ impl Session {
         if let Ok(share) = self.share.clone().try_acquire_many_owned(len as u32) {
             return Ok(share);
         }
-        let share = take(&self.share, len).await;
+        let share = self.share.clone().acquire_many_owned(len as u32).await;
+        let share = share.map_err(|_| Error::unavailable("the session has ended"))?;
         job.check_deadline().map(|()| share)
     }
 }

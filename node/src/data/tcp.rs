@@ -2,7 +2,7 @@
 //! Blocks go from the arena to the socket, and large payload from the socket to the arena, with no copy here.
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::{Cell, OnceCell, RefCell},
     collections::VecDeque,
     convert::Infallible,
     ops::Range,
@@ -41,6 +41,7 @@ pub async fn serve<W: Wire>(node: Arc<Node>, wire: W) {
     let link = Rc::new(Link {
         wire,
         seat,
+        session: OnceCell::new(),
         window: Window::new(),
         outbox: RefCell::default(),
         to_send: Notify::new(),
@@ -74,11 +75,14 @@ pub async fn serve<W: Wire>(node: Arc<Node>, wire: W) {
     }
     // Requests that are still running must not queue memory that nobody will send.
     *link.outbox.borrow_mut() = Outbox { closed: true, ..Outbox::default() };
+    link.session.get().inspect(|session| session.abandon());
 }
 
 struct Link<W> {
     wire: W,
     seat: Seat,
+    /// Set by the hello.
+    session: OnceCell<Rc<Session>>,
     window: Window,
     outbox: RefCell<Outbox>,
     to_send: Notify,
@@ -242,6 +246,7 @@ impl<W: Wire> Reader<W> {
         };
         let node = &self.link.seat.0;
         let session = Rc::new(Session::new(node.clone(), node.tickets.redeem(ticket)?));
+        self.link.session.get_or_init(|| session.clone());
         loop {
             let Received { frame: Frame::Request { id, request }, sums, payload_len } = self.frame().await? else {
                 return Err(malformed("only requests may follow the hello"));
