@@ -1,7 +1,41 @@
 //! A lone node over TCP.
 
+mod access;
+mod crashes;
+mod damage;
+mod eviction;
+mod frames;
+mod resources;
+mod startup;
+
+use headrace::Bucket;
+use headrace_integration_tests::{Content, KIB, Node, create_bucket};
+
 mod behaviour {
     use headrace_integration_tests::{Node, behaviour_suite};
 
     behaviour_suite!(Node::spec().flag("--capacity", "1GiB").start().into());
+}
+
+/// What [`stock`] stores under the key `kept`.
+const KEPT: Content = Content { seed: 42, len: 100 * KIB };
+
+/// Makes the bucket `stock`, with an object that must outlast whatever the test does next.
+async fn stock(node: &Node) -> Bucket {
+    let bucket = create_bucket(&node.client(), "stock").await;
+    KEPT.put(&bucket, "kept").await;
+    bucket
+}
+
+/// Checks that a new client gets the object of [`stock`].
+async fn expect_stock(node: &Node) {
+    KEPT.expect_at(&node.client().bucket("stock"), "kept").await;
+}
+
+/// Checks the most memory that a node with `--memory 64MiB` has had, given the most chunks that it has held.
+#[track_caller]
+fn expect_memory_within_bound(node: &Node, chunks: usize) {
+    let (peak, bound) = (node.peak_rss_bytes(), ((64 + 256) << 20) + 80 * chunks);
+    println!("the node's memory peaked at {} MiB", peak >> 20);
+    assert!(peak <= bound, "the node took {peak} bytes, above its bound of {bound}");
 }

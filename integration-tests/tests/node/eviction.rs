@@ -1,0 +1,140 @@
+//! Readers that race overwrites and eviction.
+
+use std::cell::{Cell, RefCell};
+
+use futures::{StreamExt, future::join_all};
+use headrace::{Bucket, CHUNK_BYTES, Kind, PutOptions};
+use headrace_integration_tests::{Content, KIB, MIB, Network, Node, create_bucket, runtime, seeded};
+
+use crate::expect_memory_within_bound;
+
+#[tokio::test]
+async fn five_times_the_capacity_leaves_it_mostly_readable_and_never_wrong() {
+    const CAPACITY: usize = 256 * MIB;
+    const WRITERS: usize = 4;
+    let (mut node, mut random) = (Node::spec().flag("--capacity", CAPACITY).start(), seeded());
+    let bucket = &create_bucket(&node.client(), "churn").await;
+    // Each key has one writer. These are its puts so far.
+    let puts: &RefCell<Vec<Vec<Content>>> = &RefCell::default();
+    let (written, seeds, hits) = (&Cell::new(0), &Cell::new(0), &Cell::new(0));
+    let acknowledged: &RefCell<Vec<usize>> = &RefCell::default();
+
+    let read = async |key: usize| {
+        let oldest = acknowledged.borrow()[key].saturating_sub(1);
+        let bytes = bucket.get(&key.to_string()).await.unwrap()?;
+        let content = Content::identify(&bytes).expect("the bytes of one put");
+        assert!(puts.borrow()[key][oldest..].contains(&content), "{content:?} is stale or foreign under {key}");
+        hits.update(|hits| hits + 1);
+        Some(bytes.len())
+    };
+    let write = async |mut random: fastrand::Rng| {
+        let mut own = Vec::new();
+        while written.get() < 5 * CAPACITY {
+            let key = if own.is_empty() || random.u8(..8) > 0 {
+                puts.borrow_mut().push(Vec::new());
+                acknowledged.borrow_mut().push(0);
+                own.push(puts.borrow().len() - 1);
+                own[own.len() - 1]
+            } else {
+                own[own.len().saturating_sub(random.usize(1..20))]
+            };
+            let longest = [60 * KIB, 60 * KIB, MIB, MIB, MIB, 3 * CHUNK_BYTES / 2][random.usize(..6)];
+            seeds.update(|seed| seed + 1);
+            let content = Content::new(seeds.get(), random.usize(Content::MIN_IDENTIFIABLE_BYTES..longest));
+            puts.borrow_mut()[key].push(content);
+            content.put(bucket, &key.to_string()).await;
+            acknowledged.borrow_mut()[key] += 1;
+            written.update(|written| written + content.len);
+        }
+    };
+    let race = async |mut random: fastrand::Rng| {
+        while written.get() < 5 * CAPACITY {
+            // Either keys that are being overwritten, or those around the age at which they are evicted.
+            let age = if random.bool() { random.usize(1..80) } else { random.usize(200..500) };
+            let (key, early) = (puts.borrow().len().saturating_sub(age), written.get() < CAPACITY / 4);
+            let stored = acknowledged.borrow()[key] > 0;
+            let found = read(key).await.is_some();
+            assert!(found || !stored || !early || written.get() > CAPACITY / 2, "{key} missed well below capacity");
+        }
+    };
+    let writers = join_all((0..WRITERS).map(|_| write(random.fork())));
+    let readers = join_all((0..2).map(|_| race(random.fork())));
+    tokio::join!(biased; writers, readers);
+    assert!(hits.get() > 0);
+
+    let keys = puts.borrow().len();
+    expect_memory_within_bound(&node, keys);
+    node.restart();
+    let mut readable = 0;
+    for key in 0..keys {
+        readable += read(key).await.unwrap_or(0);
+    }
+    println!("{}% of the capacity is readable", 100 * readable / CAPACITY);
+    assert!((CAPACITY * 8 / 10..=CAPACITY).contains(&readable), "{readable} of {CAPACITY} bytes are readable");
+}
+
+#[test]
+fn a_client_that_stops_in_a_get_while_the_cache_turns_over_gets_right_bytes_or_an_error() {
+    let node = Node::spec().flag("--capacity", "128MiB").start();
+    // Between calls of `block_on` this client reads nothing from its sockets, as if its process were stopped.
+    let (stopped, content) = (runtime(), Content::new(1, 12 * CHUNK_BYTES));
+    let (mut pieces, first) = stopped.block_on(async {
+        let bucket = create_bucket(&node.client(), "turnover").await;
+        content.put(&bucket, "large").await;
+        let mut pieces = bucket.open("large").await.unwrap().unwrap().stream(..);
+        let first = pieces.next().await.unwrap().unwrap();
+        (pieces, first)
+    });
+    runtime().block_on(async {
+        let bucket = node.client().bucket("turnover");
+        bucket.delete("large").await.unwrap();
+        fill(&bucket, 256).await;
+    });
+
+    let mut bytes = first.to_vec();
+    let outcome = stopped.block_on(async {
+        while let Some(piece) = pieces.next().await {
+            bytes.extend_from_slice(&piece?);
+        }
+        Ok::<_, headrace::Error>(())
+    });
+    match outcome.map_err(|error| error.kind()) {
+        Ok(()) => content.check(&bytes),
+        Err(Kind::Gone | Kind::TimedOut | Kind::Unavailable) => content.check_range(0..bytes.len(), &bytes),
+        Err(kind) => panic!("the stream failed as {kind:?}"),
+    }
+}
+
+#[test]
+fn a_batch_of_50_000_keys_on_a_slow_link_finishes_during_eviction() {
+    Network::isolated(|network| {
+        let host = network.add_host();
+        let node = Node::spec().on(&host).flag("--capacity", "64MiB").start();
+        host.shell("tc qdisc add dev eth0 root tbf rate 40mbit burst 64kb latency 50ms");
+        runtime().block_on(async {
+            let bucket = create_bucket(&node.client(), "batch").await;
+            let keys: Vec<_> = (0..50_000).map(|number| number.to_string()).collect();
+            let content = |number: usize| Content::new(number as u64, 500);
+            let items = (0..keys.len()).step_by(5).map(|number| (&keys[number], content(number).bytes())).collect();
+            assert!(bucket.put_many(items, PutOptions::default()).await.iter().all(|stored| *stored == Ok(true)));
+
+            let filler = node.client().bucket("batch");
+            let (results, ()) = tokio::join!(bucket.get_many(&keys), fill(&filler, 128));
+            assert_eq!(results.len(), keys.len());
+            for (number, result) in results.into_iter().enumerate() {
+                result.unwrap().inspect(|bytes| content(number).check(bytes));
+            }
+            assert!(
+                bucket.exists_many(&keys).await.iter().step_by(5).any(|exists| *exists == Ok(false)),
+                "nothing was evicted"
+            );
+        });
+    });
+}
+
+async fn fill(bucket: &Bucket, mebibytes: usize) {
+    let bytes = Content::new(0, MIB).bytes();
+    for number in 0..mebibytes {
+        assert_eq!(bucket.put(&format!("filler-{number}"), bytes.clone()).await, Ok(true));
+    }
+}

@@ -1,0 +1,83 @@
+//! The CPU and memory that a node and a client take.
+
+use std::time::{Duration, Instant};
+
+use futures::{TryStreamExt, future::join_all};
+use headrace::{CHUNK_BYTES, Kind, PutOptions};
+use headrace_integration_tests::{Content, GIB, MIB, Node, PATIENCE, Process, create_bucket, in_own_process, runtime};
+
+use crate::{KEPT, expect_memory_within_bound, expect_stock, stock};
+
+#[tokio::test]
+async fn an_idle_node_takes_under_one_percent_of_a_core() {
+    let node = Node::start();
+    let connected = stock(&node).await;
+    KEPT.expect_at(&connected, "kept").await;
+    let (cpu_before, started) = (node.cpu_time(), Instant::now());
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    let (cpu, elapsed) = (node.cpu_time() - cpu_before, started.elapsed());
+    println!("{cpu:?} of CPU in {elapsed:?}");
+    assert!(cpu < elapsed / 100 && !cpu_before.is_zero());
+}
+
+#[test]
+fn a_client_streams_10_gib_in_under_256_mib() {
+    in_own_process(|| {
+        let node = Node::spec().flag("--capacity", "11GiB").start();
+        let content = Content::new(1, 10 * GIB + 1);
+        runtime().block_on(async {
+            let bucket = create_bucket(&node.client(), "large").await.with_timeout(PATIENCE);
+            let mut writer = bucket.writer("model", PutOptions::default()).await.unwrap();
+            for start in (0..content.len).step_by(CHUNK_BYTES) {
+                writer.write(content.range(start..start + CHUNK_BYTES)).await.unwrap();
+            }
+            assert_eq!(writer.finish().await, Ok(true));
+
+            let (mut pieces, mut read) = (bucket.open("model").await.unwrap().unwrap().stream(..), 0);
+            while let Some(piece) = pieces.try_next().await.unwrap() {
+                content.check_range(read..read + piece.len(), &piece);
+                read += piece.len();
+            }
+            assert_eq!(read, content.len);
+
+            for edge in [2 * GIB, 4 * GIB, content.len] {
+                let bytes = bucket.get_range("model", edge as u64 - 5..edge as u64 + 5).await.unwrap().unwrap();
+                content.check_range(edge - 5..edge + 5, &bytes);
+            }
+        });
+        let peak = Process::own_peak_rss_bytes();
+        println!("the client's memory peaked at {} MiB", peak / MIB);
+        assert!(peak < 256 * MIB);
+        expect_memory_within_bound(&node, content.len.div_ceil(CHUNK_BYTES));
+    });
+}
+
+#[tokio::test]
+async fn under_overload_calls_slow_down_or_time_out_and_memory_stays_bounded() {
+    const CLIENTS: usize = 32;
+    const CALLS_EACH: usize = 128;
+    let node = Node::spec().flag("--capacity", "1GiB").start();
+    let kept = stock(&node).await;
+    let bucket = create_bucket(kept.client(), "overload").await;
+    let content = Content::new(1, MIB).put(&bucket, "0").await;
+    let bytes = &content.bytes();
+
+    // All at once, and 64 times the node's memory.
+    let callers = (0..CLIENTS).map(|_| node.client().bucket("overload").with_timeout(Duration::from_secs(1)));
+    let calls =
+        callers.flat_map(|bucket| std::iter::repeat_n(bucket, CALLS_EACH).enumerate()).map(async |(number, bucket)| {
+            let key = &(number / 2).to_string();
+            match number % 2 {
+                0 => bucket.put(key, bytes.clone()).await.map(drop),
+                _ => bucket.get(key).await.map(|found| assert!(found.is_none_or(|found| found == bytes))),
+            }
+        });
+    let failures: Vec<_> = join_all(calls).await.into_iter().filter_map(Result::err).collect();
+    println!("{} of {} calls failed", failures.len(), CLIENTS * CALLS_EACH);
+    for error in failures {
+        assert!(matches!(error.kind(), Kind::TimedOut | Kind::Unavailable | Kind::Unconfirmed), "{error}");
+    }
+    expect_stock(&node).await;
+    content.put(&bucket, "afterwards").await.expect_at(&bucket, "afterwards").await;
+    expect_memory_within_bound(&node, CLIENTS * CALLS_EACH);
+}
