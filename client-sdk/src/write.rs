@@ -9,6 +9,7 @@ use headrace_proto::{
     checksum::ObjectChecksum,
     frame::{Operation, Reply, malformed},
     grpc::BucketInfo,
+    placement::Map,
 };
 use tokio::time::Instant;
 
@@ -25,6 +26,8 @@ use crate::{
 pub(crate) const CHUNKS_IN_FLIGHT: usize = 16;
 /// A put that took longer checks that its first chunks have not been evicted meanwhile.
 const RECHECK_AFTER: Duration = Duration::from_secs(60);
+/// So does one that fills more than one part in this many of the room for its bucket.
+const RECHECK_FROM_PART: u64 = 64;
 
 /// How a put behaves.
 #[derive(Clone, Copy, Debug, Default)]
@@ -93,7 +96,6 @@ impl Put {
 
     /// Writes an object that is all in memory. Returns whether it was stored.
     pub async fn write_all(&self, mut bytes: Source) -> Result<bool> {
-        check_size(bytes.len() as u64)?;
         let mut contents = Contents::default();
         if bytes.len() <= CHUNK_BYTES {
             let only = (!bytes.is_empty()).then(|| self.sum(&mut contents, bytes));
@@ -103,6 +105,7 @@ impl Put {
             if self.is_needless().await? {
                 return Ok(false);
             }
+            self.check_room(bytes.len() as u64).await?;
             let failure = &std::sync::OnceLock::new();
             let chunks = std::iter::from_fn(|| {
                 (!bytes.is_empty() && failure.get().is_none())
@@ -125,6 +128,21 @@ impl Put {
             return Ok(false);
         }
         Ok(lookup(&self.bucket, &self.info, &[&self.key]).await.remove(0)?.is_some())
+    }
+
+    /// Refuses an object that could only evict everything else, and then its own first chunks.
+    pub async fn check_room(&self, size: u64) -> Result<()> {
+        check_size(size)?;
+        let map = &self.bucket.step().await?.view.map;
+        // The quota may have been raised since it was remembered.
+        if size <= room_bytes(map, &self.info) || size <= room_bytes(map, &self.bucket.info().await?) {
+            return Ok(());
+        }
+        let room = room_bytes(map, &self.info);
+        let message = format!(
+            "the object is larger than the {room} bytes that its bucket can hold; raise the quota or the nodes' capacity"
+        );
+        Err(Error::new(Kind::Full, message))
     }
 
     /// Adds the next chunk to `contents`.
@@ -154,7 +172,7 @@ impl Put {
         };
         let mut step = self.bucket.step().await?;
         loop {
-            if only.is_none() && (step.view.map.epoch != self.first_epoch || self.started.elapsed() > RECHECK_AFTER) {
+            if only.is_none() && self.may_have_lost_chunks(&step.view.map, contents.size) {
                 let count = contents.size.div_ceil(CHUNK_BYTES as u64) as u32;
                 let checks = stream::iter(0..count).map(|index| self.check_chunk(index));
                 Box::pin(checks.buffer_unordered(CHUNKS_IN_FLIGHT).try_collect::<()>()).await?;
@@ -168,6 +186,11 @@ impl Put {
                 Err(failure) => step.again(failure).await?,
             }
         }
+    }
+
+    fn may_have_lost_chunks(&self, map: &Map, size: u64) -> bool {
+        let is_large = size > room_bytes(map, &self.info) / RECHECK_FROM_PART;
+        map.epoch != self.first_epoch || self.started.elapsed() > RECHECK_AFTER || is_large
     }
 
     async fn commit_ordered(
@@ -256,7 +279,7 @@ impl Put {
             match search.conclude() {
                 Ok(()) => {
                     return Err(Error::unavailable(
-                        "part of the object was evicted or moved while it was written; put it again",
+                        "part of the object was evicted or moved while it was written; put it again, or add capacity",
                     ));
                 }
                 Err(failure) => step.again(failure).await?,
@@ -278,6 +301,13 @@ impl Put {
     fn chunk_id(&self, index: u32) -> ChunkId<'_> {
         ChunkId { bucket: self.info.bucket_id(), key: &self.key, version: self.version, index }
     }
+}
+
+/// The most that a bucket could hold if it were the only one.
+fn room_bytes(map: &Map, bucket: &BucketInfo) -> u64 {
+    let capacity: u64 = map.members.iter().map(|member| member.capacity_bytes).sum();
+    let copies = map.members.len().min(map.replicas.into()).max(1) as u64;
+    (capacity / copies).min(bucket.quota_bytes.unwrap_or(u64::MAX))
 }
 
 /// Returns whether the key existed.

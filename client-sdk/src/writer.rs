@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use headrace_fabric::Buffer;
-use headrace_proto::{CHUNK_BYTES, Error, Result, check_size};
+use headrace_proto::{CHUNK_BYTES, Error, Result};
 use tokio::task::JoinSet;
 
 use crate::{
@@ -91,7 +91,7 @@ impl Writer {
         let Some(bytes) = self.take_held() else { return Ok(()) };
         self.needless = self.needless || (self.contents.size == 0 && self.put.is_needless().await?);
         if !self.needless {
-            check_size(self.contents.size + bytes.len() as u64)?;
+            self.put.check_room(self.contents.size + bytes.len() as u64).await?;
             self.wait_until_at_most(CHUNKS_IN_FLIGHT - 1).await?;
             let (put, chunk) = (self.put.clone(), self.put.sum(&mut self.contents, bytes));
             self.writes.spawn(async move { put.write_chunk(chunk).await });

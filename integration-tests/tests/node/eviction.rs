@@ -3,10 +3,12 @@
 use std::cell::{Cell, RefCell};
 
 use futures::{StreamExt, future::join_all};
-use headrace::{Bucket, CHUNK_BYTES, Kind, PutOptions};
-use headrace_integration_tests::{Content, KIB, MIB, Network, Node, create_bucket, runtime, seeded};
+use headrace::{Bucket, BucketInfo, CHUNK_BYTES, Kind, PutOptions};
+use headrace_integration_tests::{
+    Content, KIB, MIB, Network, Node, assert_fails, create_bucket, create_bucket_with, runtime, seeded,
+};
 
-use crate::expect_memory_within_bound;
+use crate::{expect_memory_within_bound, expect_stock, stock};
 
 #[tokio::test]
 async fn five_times_the_capacity_leaves_it_mostly_readable_and_never_wrong() {
@@ -71,6 +73,26 @@ async fn five_times_the_capacity_leaves_it_mostly_readable_and_never_wrong() {
     }
     println!("{}% of the capacity is readable", 100 * readable / CAPACITY);
     assert!((CAPACITY * 8 / 10..=CAPACITY).contains(&readable), "{readable} of {CAPACITY} bytes are readable");
+}
+
+#[tokio::test]
+async fn an_object_that_cannot_fit_is_never_called_stored() {
+    let node = Node::spec().flag("--capacity", "64MiB").start();
+    let whole = stock(&node).await;
+    let limited = BucketInfo { name: "limited".into(), quota_bytes: Some(16 * MIB as u64), ..Default::default() };
+    let limited = create_bucket_with(whole.client(), limited).await;
+    for (bucket, len) in [(&whole, 65 * MIB), (&limited, 17 * MIB)] {
+        assert_fails(bucket.put("kept", vec![0; len]).await, Kind::Full, &["larger", "quota", "capacity"]);
+    }
+    expect_stock(&node).await;
+
+    // A stream's size is not known beforehand, and the second of these is only just too large.
+    for (len, kind) in [(100 * MIB, Kind::Full), (63 * MIB, Kind::Unavailable)] {
+        let mut writer = whole.writer("streamed", PutOptions::default()).await.unwrap();
+        let _ = writer.write(vec![0; len]).await;
+        assert_fails(writer.finish().await, kind, &["capacity"]);
+        assert_eq!(whole.exists("streamed").await, Ok(false));
+    }
 }
 
 #[test]
