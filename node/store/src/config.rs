@@ -64,5 +64,5 @@ pub trait Faults: Send + Sync {
     /// How many of `len` bytes the drive at `path` moves, in whole pages, or the error that it gives.
     fn drive(&self, path: &Path, io: Io, len: usize) -> io::Result<usize>;
 
-    fn index_write(&self) -> io::Result<()>;
+    fn index_write(&self, sync: bool) -> io::Result<()>;
 }

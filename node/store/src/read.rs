@@ -6,19 +6,18 @@ use std::sync::Arc;
 use bytes::Bytes;
 use headrace_fabric::Buffer;
 use headrace_proto::checksum::{self, SUM_BYTES};
-use headrace_proto::{BLOCK_BYTES, ChunkId, Error, Result};
-use smallvec::{SmallVec, smallvec};
+use headrace_proto::{ChunkId, Error, Kind, Result};
 
-use crate::drive::{Via, is_drive_fault};
+use crate::fetch::{Fetched, Memory};
 use crate::index::{ChunkTags, Entry, Loss, Place};
 use crate::record::{self, PAGE_BYTES};
-use crate::segment::Segment;
 use crate::store::Shared;
 use crate::tier::Lookup;
-use crate::{Io, OwnedChunkId, Store, error};
+use crate::{OwnedChunkId, Store, error};
 
 /// A chunk pushes others out of the memory tier from its third read on.
 const HOT_HEAT: u8 = 2;
+const DIRECT_READS_PER_COPY: u8 = 64;
 
 /// Consecutive blocks of a chunk, with their checksums.
 #[derive(Clone, Debug, Default)]
@@ -30,6 +29,13 @@ pub struct Blocks {
     pub resident: bool,
 }
 
+/// What [`Store::read_into`] put in the caller's memory.
+#[derive(Debug)]
+pub struct Landed {
+    pub len: usize,
+    pub sums: Bytes,
+}
+
 impl Blocks {
     /// Some blocks of a whole chunk.
     pub(crate) fn slice(&self, blocks: &Range<usize>) -> Self {
@@ -39,38 +45,28 @@ impl Blocks {
     }
 }
 
-/// The aligned spans of a segment that hold some blocks, and where those end up in the buffer.
-struct ReadPlan {
-    spans: SmallVec<[Range<usize>; 2]>,
-    payload: Range<usize>,
-    sums: Range<usize>,
+/// A chunk as the index had it, and the blocks of it that are wanted.
+struct Found {
+    tags: ChunkTags,
+    entry: Entry,
+    blocks: Range<usize>,
 }
 
-impl ReadPlan {
-    fn new(segment: &Segment, place: Place, len: usize, blocks: &Range<usize>) -> Self {
-        let alignment = segment.drive.read_alignment();
-        let moved = |range: &Range<usize>, from: usize, to: usize| range.start + to - from..range.end + to - from;
-        let (payload, sums) = record::locate(len, blocks);
-        let (payload, sums) = (moved(&payload, 0, place.offset as usize), moved(&sums, 0, place.offset as usize));
-        let (front, back) = (record::aligned(&payload, alignment), record::aligned(&sums, alignment));
-        let payload = moved(&payload, front.start, 0);
-        if back.start <= front.end + PAGE_BYTES {
-            Self { payload, sums: moved(&sums, front.start, 0), spans: smallvec![front.start..back.end] }
-        } else {
-            Self { payload, sums: moved(&sums, back.start, front.len()), spans: smallvec![front, back] }
-        }
+impl Found {
+    fn is_whole(&self) -> bool {
+        self.blocks.len() == record::block_count(self.entry.chunk_len())
     }
 
-    fn buffer_bytes(&self) -> usize {
-        self.spans.iter().map(Range::len).sum()
+    fn is_hot(&self) -> bool {
+        self.entry.heat >= HOT_HEAT
     }
-}
 
-/// What became of a read from the drive.
-enum Fetched {
-    Blocks(Place, Blocks),
-    Absent,
-    Unreadable(Place),
+    /// Going through the memory tier costs such a reader a copy, so a full tier takes a hot chunk only now and then.
+    fn suits_direct(&self, shared: &Shared) -> bool {
+        let len = self.entry.chunk_len();
+        let is_admitted = || shared.tier.has_room(len) || self.is_hot() && fastrand::u8(..DIRECT_READS_PER_COPY) == 0;
+        !(record::is_packed(len) || shared.tier.peek(self.tags.own).is_some() || self.is_whole() && is_admitted())
+    }
 }
 
 impl Store {
@@ -78,9 +74,72 @@ impl Store {
     ///
     /// `None` if the chunk is not here, or its drive could not read it.
     pub async fn read(&self, id: ChunkId<'_>, blocks: Range<u32>) -> Result<Option<Blocks>> {
+        let Some(found) = self.shared().find(id, blocks)? else { return Ok(None) };
+        self.shared().read(id, found).await
+    }
+
+    /// Like [`read`](Self::read), but the payload lands at the start of `target`, and nothing else of it is written.
+    /// If that starts on a page, the drive fills it directly; packed chunks, the last partial page and memory-tier
+    /// hits are copied. Runs on a worker.
+    pub async fn read_into(
+        &self,
+        id: ChunkId<'_>,
+        blocks: Range<u32>,
+        mut target: Buffer,
+    ) -> (Buffer, Result<Option<Landed>>) {
         let shared = self.shared();
-        shared.index.check()?;
-        let tags = shared.index.tagger.tags(id);
+        let found = match shared.find(id, blocks) {
+            Ok(Some(found)) => found,
+            other => return (target, other.map(|_| None)),
+        };
+        let len = record::locate(found.entry.chunk_len(), &found.blocks).0.len();
+        if target.len() < len {
+            return (target, Err(Error::new(Kind::BufferTooSmall, format!("the blocks take {len} bytes"))));
+        }
+        let (direct_len, read) = if found.suits_direct(shared) && target.address().is_multiple_of(PAGE_BYTES) && len > 0
+        {
+            shared.counters.tier_misses.add(1);
+            let (shared, id) = (shared.clone(), id.into());
+            let read;
+            (target, read) = detached(async move {
+                let mut target = Some(target);
+                let read = shared.fetch_or_drop(id, &found, Memory::Direct(&mut target)).await;
+                (target.expect("a fetch puts it back"), read)
+            })
+            .await;
+            (len - len % PAGE_BYTES, read)
+        } else {
+            (0, shared.read(id, found).await)
+        };
+        let land = |rest: Blocks| {
+            target[direct_len..len].copy_from_slice(&rest.data);
+            // A copy, which frees the memory that they were read into.
+            Landed { len, sums: Bytes::copy_from_slice(&rest.sums) }
+        };
+        let landed = read.map(|rest| rest.map(land));
+        (target, landed)
+    }
+
+    /// Verifies this node's copies of a chunk after a reader saw a mismatch, and drops those that are bad. Runs on a
+    /// worker. Returns whether any was.
+    pub async fn check(&self, id: ChunkId<'_>) -> Result<bool> {
+        let (shared, id) = (self.shared().clone(), OwnedChunkId::from(id));
+        detached(async move { shared.check(id).await }).await
+    }
+}
+
+/// Runs a task to its end even if its caller stalls or gives up, since a reclaimer may be waiting for it.
+async fn detached<T: 'static>(task: impl Future<Output = T> + 'static) -> T {
+    let (sender, receiver) = tokio::sync::oneshot::channel();
+    headrace_ring::spawn(async { drop(sender.send(task.await)) }).detach();
+    receiver.await.expect("the task runs on this worker")
+}
+
+impl Shared {
+    /// Looks a chunk up and counts the read.
+    fn find(&self, id: ChunkId, blocks: Range<u32>) -> Result<Option<Found>> {
+        self.index.check()?;
+        let tags = self.index.tagger.tags(id);
         let clip = |entry: &Entry| {
             let end = (blocks.end as usize).min(record::block_count(entry.chunk_len()));
             (blocks.start as usize).min(end)..end
@@ -90,89 +149,40 @@ impl Store {
             let (part, whole) = (clip(entry).len(), record::block_count(entry.chunk_len()));
             part == whole || fastrand::usize(..whole) < part
         };
-        let Some(entry) = shared.index.chunk(tags, is_read) else { return Ok(None) };
-        let blocks = clip(&entry);
-        if blocks.is_empty() {
+        Ok(self.index.chunk(tags, is_read).map(|entry| Found { tags, blocks: clip(&entry), entry }))
+    }
+
+    async fn read(self: &Arc<Self>, id: ChunkId<'_>, found: Found) -> Result<Option<Blocks>> {
+        if found.blocks.is_empty() {
             return Ok(Some(Blocks::default()));
         }
-        match shared.tier.look_up(tags.own, entry.chunk_len(), &blocks) {
+        match self.tier.look_up(found.tags.own, found.entry.chunk_len(), &found.blocks) {
             Lookup::Resident(blocks) => {
-                shared.counters.tier_hits.add(1);
+                self.counters.tier_hits.add(1);
                 Ok(Some(blocks))
             }
             Lookup::Loading { answer, is_first } => {
-                shared.counters.tier_misses.add(1);
+                self.counters.tier_misses.add(1);
                 if is_first {
                     // On its own, so that neither the other readers nor the segment wait for this caller.
-                    headrace_ring::spawn(shared.clone().load(id.into(), tags, entry, blocks)).detach();
+                    headrace_ring::spawn(self.clone().load(id.into(), found)).detach();
                 }
                 answer.await.unwrap_or_else(|_| Err(error::closed()))
             }
         }
     }
 
-    /// Verifies this node's copies of a chunk after a reader saw a mismatch, and drops those that are bad. Runs on a
-    /// worker. Returns whether any was.
-    pub async fn check(&self, id: ChunkId<'_>) -> Result<bool> {
-        let (shared, id) = (self.shared().clone(), OwnedChunkId::from(id));
-        headrace_ring::spawn(async move { shared.check(id).await }).await
-    }
-}
-
-impl Shared {
-    async fn load(self: Arc<Self>, id: OwnedChunkId, tags: ChunkTags, entry: Entry, blocks: Range<usize>) {
-        let is_whole = blocks.len() == record::block_count(entry.chunk_len());
-        let admit = is_whole.then_some(entry.heat >= HOT_HEAT);
-        let result = match self.fetch(tags, entry.chunk_len(), &blocks, admit).await {
-            Ok(Fetched::Blocks(_, blocks)) => Ok(Some(blocks)),
-            Ok(Fetched::Absent) => Ok(None),
-            Ok(Fetched::Unreadable(place)) => self.drop_damaged(id, place).await.map(|()| None),
-            Err(error) => Err(error),
-        };
-        self.tier.loaded(tags.own, blocks, result);
+    async fn load(self: Arc<Self>, id: OwnedChunkId, found: Found) {
+        let memory = if found.is_whole() { Memory::Tier { may_evict: found.is_hot() } } else { Memory::Transfer };
+        let result = self.fetch_or_drop(id, &found, memory).await;
+        self.tier.loaded(found.tags.own, found.blocks, result);
     }
 
-    /// Reads from the drive. With `admit` it reads into the memory tier if that has room, or if true makes some.
-    async fn fetch(&self, tags: ChunkTags, len: usize, blocks: &Range<usize>, admit: Option<bool>) -> Result<Fetched> {
-        let mut memory: Option<(Buffer, bool)> = None;
-        let mut stale = None;
-        loop {
-            let entry = self.index.chunk(tags, |_| false).filter(|entry| entry.chunk_len() == len);
-            let Some(place) = entry.and_then(|entry| entry.place) else { return Ok(Fetched::Absent) };
-            let segment = self.space.segment(place.segment);
-            let Some((segment, _reading)) = segment.as_ref().and_then(|it| Some((it, it.readers.enter()?))) else {
-                // The chunk has just been carried forward or evicted, unless the store is closing.
-                if stale.replace(place) == Some(place) {
-                    return Err(error::closed());
-                }
-                continue;
-            };
-            let plan = ReadPlan::new(segment, place, len, blocks);
-            let needed = plan.buffer_bytes();
-            let ready = (memory.take().filter(|(buffer, _)| buffer.len() >= needed))
-                .or_else(|| Some((self.tier.make_room(needed, admit?)?, true)))
-                .or_else(|| Some((self.transfers.try_lease(needed)?, false)));
-            let Some((buffer, resident)) = ready else {
-                // Writers who hold the memory may be waiting for this very segment to be freed.
-                drop(_reading);
-                memory = Some((self.transfers.lease(needed).await, false));
-                continue;
-            };
-            let (buffer, result) = segment.transfer(Via::Ring, Io::Read, buffer, &plan.spans).await;
-            return match result {
-                Ok(()) => {
-                    let mut data = buffer.freeze();
-                    let sums = data.slice(plan.sums);
-                    data.truncate(plan.payload.end);
-                    bytes::Buf::advance(&mut data, plan.payload.start);
-                    Ok(Fetched::Blocks(place, Blocks { data, sums, resident }))
-                }
-                Err(cause) if is_drive_fault(&cause) => {
-                    self.space.wake_if_failed(&segment.drive);
-                    Ok(Fetched::Unreadable(place))
-                }
-                Err(cause) => Err(Error::unavailable(format!("cannot read {:?} now: {cause}", segment.drive.path))),
-            };
+    async fn fetch_or_drop(&self, id: OwnedChunkId, found: &Found, memory: Memory<'_>) -> Result<Option<Blocks>> {
+        match self.fetch(found.tags, found.entry.chunk_len(), &found.blocks, memory).await? {
+            Fetched::Blocks(_, blocks) => Ok(Some(blocks)),
+            Fetched::Absent => Ok(None),
+            Fetched::Unreadable(place) => self.drop_damaged(id, place).await.map(|()| None),
         }
     }
 
@@ -186,7 +196,7 @@ impl Shared {
             self.tier.remove(tags.own);
         }
         let len = entry.chunk_len();
-        let bad_place = match self.fetch(tags, len, &(0..len.div_ceil(BLOCK_BYTES)), None).await? {
+        let bad_place = match self.fetch(tags, len, &(0..record::block_count(len)), Memory::Transfer).await? {
             Fetched::Blocks(place, blocks) => is_bad(&blocks).then_some(place),
             Fetched::Unreadable(place) => Some(place),
             Fetched::Absent => None,

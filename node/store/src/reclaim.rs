@@ -89,7 +89,9 @@ impl Reclaim<'_> {
         let id = segment.id();
         segment.writers.drain();
         self.shared.space.check_open()?;
-        self.commit(move |batch| batch.adopt_staged(|_, entry| entry.place.is_some_and(|place| place.segment == id)))?;
+        self.commit(move |batch| {
+            batch.adopt_staged(|chunk| chunk.entry.place.is_some_and(|place| place.segment == id))
+        })?;
         for _ in 0..MAX_PASSES {
             let mut pages = Vec::new();
             while let Some(chunks) = self.next_chunks(&mut pages)? {

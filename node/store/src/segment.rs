@@ -122,7 +122,23 @@ impl Gate {
     }
 }
 
-/// What the index still has in a segment. Only the committer changes it.
+/// Counts a written record as live until the index has it, so that it is not taken for waste.
+pub struct Unindexed(Arc<Segment>, usize);
+
+impl Unindexed {
+    pub fn new(segment: Arc<Segment>, footprint: usize) -> Self {
+        segment.contents.count_live(1, footprint, 0);
+        Self(segment, footprint)
+    }
+}
+
+impl Drop for Unindexed {
+    fn drop(&mut self) {
+        self.0.contents.count_live(-1, self.1, 0);
+    }
+}
+
+/// What the index still has in a segment.
 #[derive(Default)]
 pub struct Contents {
     chunks: AtomicI64,
@@ -138,13 +154,17 @@ impl Contents {
     pub fn count(&self, sign: i64, footprint: usize, state: ChunkState, expires_ms: u64) {
         self.chunks.fetch_add(sign, Relaxed);
         if state != ChunkState::Dead {
-            self.live_bytes.fetch_add(sign * footprint as i64, Relaxed);
-            self.lasting.fetch_add(sign * i64::from(expires_ms == 0), Relaxed);
-            self.last_expiry_ms.fetch_max(expires_ms, Relaxed);
+            self.count_live(sign, footprint, expires_ms);
         }
         if state == ChunkState::Pinned {
             self.pinned_bytes.fetch_add(sign * footprint as i64, Relaxed);
         }
+    }
+
+    fn count_live(&self, sign: i64, footprint: usize, expires_ms: u64) {
+        self.live_bytes.fetch_add(sign * footprint as i64, Relaxed);
+        self.lasting.fetch_add(sign * i64::from(expires_ms == 0), Relaxed);
+        self.last_expiry_ms.fetch_max(expires_ms, Relaxed);
     }
 
     pub fn is_empty(&self) -> bool {

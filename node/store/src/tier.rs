@@ -144,6 +144,11 @@ impl Tier {
         may_evict.then_some(0)
     }
 
+    /// Whether a chunk would be admitted without pushing another out.
+    pub fn has_room(&self, len: usize) -> bool {
+        self.make_room(len + 2 * PAGE_BYTES, false).is_some()
+    }
+
     pub fn peek(&self, tag: Tag) -> Option<Blocks> {
         self.shard(tag).lock().residents.get(&tag).map(|resident| resident.blocks.clone())
     }

@@ -8,8 +8,9 @@ use headrace_proto::{CHUNK_BYTES, ChunkId, Error, MAX_CHUNKS, Result, check_key,
 use tokio::sync::oneshot;
 
 use crate::drive::{ERRORS_TO_FAIL, Via};
-use crate::index::{Entry, Place};
+use crate::index::{Entry, Place, Written};
 use crate::record::{self, PAGE_BYTES};
+use crate::segment::Unindexed;
 use crate::space::{Placement, Request, Source};
 use crate::store::Shared;
 use crate::{Io, OwnedChunkId, Store, error};
@@ -135,19 +136,17 @@ impl Shared {
             Ok(placement) => placement,
             Err(error) => return records.into_iter().for_each(|(it, _)| drop(it.reply.send(Err(error.clone())))),
         };
-        let (mut offset, now_ms, mut unstaged) = (placement.offset, unix_ms(), Vec::new());
+        // Their jobs are queued while the placement holds the segment, so a reclaimer's own come after them.
+        let (segment, mut offset, now_ms) = (&placement.segment, placement.offset, unix_ms());
         for (Pending { id, len, head_follows, reply }, bytes) in records {
-            let place = Place { segment: placement.segment.id(), offset: offset as u32 };
-            let entry = Entry::of_chunk(id.version, len, place, now_ms);
+            let entry =
+                Entry::of_chunk(id.version, len, Place { segment: segment.id(), offset: offset as u32 }, now_ms);
+            self.index.add(
+                Written { id, entry, _counted: Unindexed::new(segment.clone(), bytes) },
+                head_follows,
+                reply,
+            );
             offset += bytes;
-            match if head_follows { self.index.stage(id, entry) } else { Err(id) } {
-                Ok(()) => drop(reply.send(Ok(()))),
-                Err(id) => unstaged.push((id, entry, reply)),
-            }
-        }
-        // The jobs are queued while the placement holds the segment, so a reclaimer's own come after them.
-        for (id, entry, reply) in unstaged {
-            self.index.commit_to(reply, move |batch| batch.add_chunk(id.id(), entry));
         }
     }
 }

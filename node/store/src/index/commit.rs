@@ -54,7 +54,7 @@ impl Index {
         self.commit(move |batch| Ok(change(batch)))
     }
 
-    pub fn commit_to<T: Send + 'static>(
+    pub(super) fn commit_to<T: Send + 'static>(
         &self,
         reply: oneshot::Sender<Result<T>>,
         change: impl FnOnce(&mut Batch) -> Result<T> + Send + 'static,
@@ -80,7 +80,7 @@ impl Index {
     /// Lets the committer finish what is queued, sync and return.
     pub fn close(&self) {
         drop(self.apply(|batch| {
-            batch.adopt_staged(|_, _| true);
+            batch.adopt_staged(|_| true);
             batch.require_sync();
         }));
         self.queue.waiting.lock().closed = true;
@@ -112,6 +112,7 @@ impl Index {
             self.set_down(Some(error::closed()));
         }
         *self.db.write() = None;
+        self.staged.lock().clear();
     }
 
     fn next_jobs(&self) -> Option<Vec<Job>> {
@@ -129,7 +130,7 @@ impl Index {
         if writes.is_empty() && !sync {
             return Ok(());
         }
-        self.faults.as_ref().map_or(Ok(()), |faults| faults.index_write()).map_err(|cause| cause.to_string())?;
+        self.faults.as_ref().map_or(Ok(()), |faults| faults.index_write(sync)).map_err(|cause| cause.to_string())?;
         let mut options = WriteOptions::default();
         options.set_sync(sync);
         let db = self.db.read();

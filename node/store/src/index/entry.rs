@@ -45,6 +45,12 @@ impl Entry {
         Self { place: Some(place), ..Self::of_head(Head { version, size: len as u64, written_ms, ..Head::default() }) }
     }
 
+    /// The entry that a head's first chunk has on its own.
+    pub fn first_chunk(&self) -> Option<Self> {
+        let head = Head { size: self.chunk_len() as u64, checksum: 0, pinned: false, ..self.head };
+        self.place.map(|_| Self { head, ..*self })
+    }
+
     pub fn chunk_len(&self) -> usize {
         self.head.chunk_len(0)
     }

@@ -19,7 +19,7 @@ use hashbrown::HashMap;
 use headrace_proto::{BucketId, Error, Head, Result};
 use parking_lot::{Mutex, RwLock};
 use rocksdb::DB;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 pub use self::batch::Batch;
 use self::commit::Queue;
@@ -29,7 +29,7 @@ pub use self::entry::{ChunkState, ChunkTags, Entry, Place, Tag};
 use self::ledger::Ledger;
 pub use self::rules::Loss;
 use self::table::Table;
-use crate::segment::{Segment, SegmentId};
+use crate::segment::{Segment, SegmentId, Unindexed};
 use crate::space::Space;
 use crate::stats::Counters;
 use crate::tier::Tier;
@@ -61,13 +61,20 @@ pub enum Change {
     Update(Head),
 }
 
+/// A chunk that is on its drive, and not in the index yet.
+pub struct Written {
+    pub id: OwnedChunkId,
+    pub entry: Entry,
+    pub _counted: Unindexed,
+}
+
 pub struct Index {
     pub tagger: Tagger,
     pub table: Table,
     pub ledger: Mutex<Ledger>,
     pub lost: Mutex<Option<mpsc::Receiver<OwnedChunkId>>>,
     /// First chunks that are on the drive and wait for their head, so that both become one entry in one write.
-    staged: Mutex<HashMap<Tag, (OwnedChunkId, Entry)>>,
+    staged: Mutex<HashMap<Tag, Written>>,
     /// `None` while it is being opened again, and after closing.
     db: RwLock<Option<DB>>,
     path: PathBuf,
@@ -141,31 +148,37 @@ impl Index {
     /// Finds a chunk, staged or not. `is_read` decides whether this adds to its heat.
     pub fn chunk(&self, tags: ChunkTags, is_read: impl FnOnce(&Entry) -> bool) -> Option<Entry> {
         self.table.chunk(tags, is_read).or_else(|| {
-            let staged = tags.head.and_then(|_| self.staged.lock().get(&tags.own).map(|(_, entry)| *entry));
+            let staged = tags.head.and_then(|_| self.staged.lock().get(&tags.own).map(|chunk| chunk.entry));
             // It may have moved to the table between the two looks.
             staged.or_else(|| self.table.chunk(tags, |_| false))
         })
     }
 
-    /// Lets a first chunk wait for its head. Gives the id back if it should be committed now.
-    pub fn stage(&self, id: OwnedChunkId, entry: Entry) -> Result<(), OwnedChunkId> {
-        let tags = self.tagger.tags(id.id());
-        let has_head = |key| self.table.get(key).is_some_and(|present| present.head.version == id.version);
-        if tags.head.is_none_or(|(key, _)| has_head(key)) {
-            return Err(id);
+    /// Enters a chunk and then answers its writer. With `head_follows` a first chunk is staged if it can be.
+    pub fn add(&self, chunk: Written, head_follows: bool, reply: oneshot::Sender<Result<()>>) {
+        match if head_follows { self.stage(chunk) } else { Some(chunk) } {
+            None => drop(reply.send(Ok(()))),
+            Some(chunk) => self.commit_to(reply, move |batch| batch.add_chunk(chunk)),
+        }
+    }
+
+    /// Gives the chunk back if it should be committed now.
+    fn stage(&self, chunk: Written) -> Option<Written> {
+        let tags = self.tagger.tags(chunk.id.id());
+        let has_head = |(key, version)| self.table.get(key).is_some_and(|present| present.head.version == version);
+        if tags.head.is_none_or(has_head) {
+            return Some(chunk);
         }
         let mut staged = self.staged.lock();
+        if staged.len() < MAX_STAGED && !staged.contains_key(&tags.own) {
+            return staged.insert(tags.own, chunk);
+        }
         if staged.len() >= MAX_STAGED {
             drop(staged);
             // Most of these have lost their writer.
-            drop(self.apply(|batch| batch.adopt_staged(|_, _| true)));
-            return Err(id);
+            drop(self.apply(|batch| batch.adopt_staged(|_| true)));
         }
-        if staged.contains_key(&tags.own) {
-            return Err(id);
-        }
-        staged.insert(tags.own, (id, entry));
-        Ok(())
+        Some(chunk)
     }
 
     pub fn with_db<T>(&self, read: impl FnOnce(&DB) -> Result<T>) -> Result<T> {

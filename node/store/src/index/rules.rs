@@ -4,9 +4,9 @@ use headrace_proto::{BucketId, ChunkId, Error, Head, Kind, Result, Version, chec
 
 use super::batch::{Batch, Key, Slot};
 use super::entry::{ChunkState, Entry, MAX_FIELD, Place};
-use super::{Change, HeadWrite};
+use super::{Change, HeadWrite, Written};
 use crate::space::PINNED_PERCENT;
-use crate::{OwnedChunkId, error, record};
+use crate::{error, record};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Loss {
@@ -23,7 +23,13 @@ impl Batch<'_> {
         let has = |version| present.is_some_and(|head| head.version == version);
         let is_served = present.is_some_and(|head| !head.is_expired(self.now_ms));
         let (result, may_skip_sync) = match write.change {
-            Change::PutIfAbsent(_) if is_served => (Ok(false), true),
+            Change::PutIfAbsent(head) if is_served => {
+                if !has(head.version) && check_size(head.size).is_ok() {
+                    self.adopt_one(key, self.chunk_slot(key, head.version, 0));
+                    self.retire_chunks(key, &Entry::of_head(head));
+                }
+                (Ok(false), true)
+            }
             Change::Put(head) | Change::PutIfAbsent(head) => {
                 // If this put is lost the key is absent again, which is a miss and not stale.
                 let may_skip_sync = present.is_none() && !self.ledger.has_unsynced_removal;
@@ -81,34 +87,34 @@ impl Batch<'_> {
         }
     }
 
-    /// A one-chunk object goes at once. A larger one's chunks stay, dead, for those who have it open.
     fn remove_head(&mut self, key: Key) -> bool {
         let Some(old) = self.get(Slot::head(key)) else { return false };
         self.set(Slot::head(key), None);
+        self.retire_chunks(key, &old);
+        true
+    }
+
+    /// A one-chunk object goes at once. A larger one's chunks stay, dead, for those who have it open.
+    fn retire_chunks(&mut self, key: Key, old: &Entry) {
         for index in 0..old.head.chunk_count() {
             let slot = self.chunk_slot(key, old.head.version, index);
-            let chunk = match old.place.filter(|_| index == 0) {
-                Some(_) if old.head.chunk_count() == 1 => {
-                    self.outcome.removed.push(slot.tag);
-                    continue;
-                }
-                Some(place) => Some(Entry::of_chunk(old.head.version, old.chunk_len(), place, old.head.written_ms)),
-                None => self.get(slot),
-            };
-            if let Some(chunk) = chunk {
+            let Some(chunk) = old.first_chunk().filter(|_| index == 0).or_else(|| self.get(slot)) else { continue };
+            if old.head.chunk_count() > 1 {
                 self.set(slot, Some(Entry { state: ChunkState::Dead, ..chunk }));
+                continue;
             }
+            if old.place.is_none() {
+                self.set(slot, None);
+            }
+            self.outcome.removed.push(slot.tag);
         }
-        true
     }
 
     /// Removes a head and leaves its chunks as they are.
     pub fn detach_head(&mut self, bucket: BucketId, name: &str) {
         let key = self.key(bucket, name);
         let Some(old) = self.get(Slot::head(key)) else { return };
-        if let Some(place) = old.place {
-            let mut chunk = Entry::of_chunk(old.head.version, old.chunk_len(), place, old.head.written_ms);
-            (chunk.head.expires_ms, chunk.state, chunk.heat) = (old.head.expires_ms, old.state, old.heat);
+        if let Some(chunk) = old.first_chunk() {
             self.set(self.chunk_slot(key, old.head.version, 0), Some(chunk));
         }
         self.set(Slot::head(key), None);
@@ -143,8 +149,8 @@ impl Batch<'_> {
     }
 
     /// Enters a chunk that was just written. One that exists keeps its place, and is wanted again.
-    pub fn add_chunk(&mut self, id: ChunkId, chunk: Entry) -> Result<()> {
-        self.add(self.key(id.bucket, id.key), id.index, chunk)
+    pub fn add_chunk(&mut self, chunk: Written) -> Result<()> {
+        self.add(self.key(chunk.id.bucket, &chunk.id.key), chunk.id.index, chunk.entry)
     }
 
     fn add(&mut self, key: Key, index: u32, mut chunk: Entry) -> Result<()> {
@@ -168,7 +174,7 @@ impl Batch<'_> {
     }
 
     fn adopt_one(&mut self, key: Key, slot: Slot) {
-        let staged = self.index.staged.lock().get(&slot.tag).map(|(_, entry)| *entry);
+        let staged = self.index.staged.lock().get(&slot.tag).map(|chunk| chunk.entry);
         if let Some(entry) = staged
             && self.outcome.unstaged.insert(slot.tag)
         {
@@ -178,9 +184,9 @@ impl Batch<'_> {
     }
 
     /// Stops waiting for the heads of the staged chunks that `wanted` picks.
-    pub fn adopt_staged(&mut self, wanted: impl Fn(&OwnedChunkId, &Entry) -> bool) {
+    pub fn adopt_staged(&mut self, wanted: impl Fn(&Written) -> bool) {
         let staged = self.index.staged.lock();
-        let ids: Vec<_> = staged.values().filter(|(id, entry)| wanted(id, entry)).map(|(id, _)| id.clone()).collect();
+        let ids: Vec<_> = staged.values().filter(|chunk| wanted(chunk)).map(|chunk| chunk.id.clone()).collect();
         drop(staged);
         ids.iter().for_each(|id| _ = self.chunk(id.id()));
     }
@@ -247,7 +253,7 @@ impl Batch<'_> {
     /// Refuses the bucket's heads and chunks from now on.
     pub fn close_bucket(&mut self, bucket: BucketId) {
         self.ledger.removed_buckets.insert(bucket);
-        self.adopt_staged(|id, _| id.bucket == bucket);
+        self.adopt_staged(|chunk| chunk.id.bucket == bucket);
     }
 
     fn check_bucket(&self, bucket: BucketId) -> Result<()> {
