@@ -31,10 +31,10 @@ fn zipf(slots: usize, scan: bool) -> Vec<Get> {
         Some(*sum)
     });
     let (weights, mut rng, mut gets) = (weights.collect::<Vec<f64>>(), Rng::with_seed(1), Vec::new());
-    let count = if scan { 12 } else { 30 } * slots;
+    let count = 30 * slots;
     for number in 0..count {
         let point = rng.f64() * weights[weights.len() - 1];
-        gets.push(Get { key: weights.partition_point(|&sum| sum < point), counts: number > count / 3 });
+        gets.push(Get { key: weights.partition_point(|&sum| sum < point), counts: number > count / 2 });
         gets.extend(scan.then_some(Get { key: weights.len() + number, counts: false }));
     }
     gets
@@ -63,21 +63,21 @@ fn lru_hits(gets: &[Get], slots: usize) -> usize {
     hits
 }
 
-/// A miss stores the object and then reads it, as a read-through bucket does.
-async fn get(client: &Client, key: usize, size: usize) -> bool {
+/// A miss stores the object. With `reads_back` it is then read too, as a read-through bucket may do.
+async fn get(client: &Client, key: usize, size: usize, reads_back: bool) -> bool {
     let mut object = Object::new(BUCKET, key, size);
     object.head.version = Version(key as u128);
     if client.hits(&object).await {
         return true;
     }
     match client.put(&object).await {
-        Ok(()) => _ = client.hits(&object).await,
+        Ok(()) => _ = reads_back && client.hits(&object).await,
         Err(error) => assert_eq!(error.kind(), Kind::Full),
     }
     false
 }
 
-fn measure(name: &str, gets: Vec<Get>, size: usize, when_full: WhenFull) {
+fn measure(name: &str, gets: Vec<Get>, size: usize, when_full: WhenFull, reads_back: bool) {
     let counted = gets.iter().filter(|get| get.counts).count() as f64;
     let lru = lru_hits(&gets, CAPACITY / size);
     let rig = Rig::started(&[CAPACITY]);
@@ -89,7 +89,7 @@ fn measure(name: &str, gets: Vec<Get>, size: usize, when_full: WhenFull) {
             let mut keys = HashSet::new();
             let batch =
                 rest.split_off(..rest.iter().take(DEPTH).take_while(|get| keys.insert(get.key)).count()).unwrap();
-            let found = join_all(batch.iter().map(|it| get(&client, it.key, size))).await;
+            let found = join_all(batch.iter().map(|it| get(&client, it.key, size, reads_back))).await;
             hits += batch.iter().zip(found).filter(|(get, hit)| get.counts && *hit).count();
         }
         hits
@@ -102,10 +102,12 @@ fn measure(name: &str, gets: Vec<Get>, size: usize, when_full: WhenFull) {
 
 fn main() {
     println!("| workload | objects | hits | LRU's hits | extra writes |\n| --- | --- | --- | --- | --- |");
-    for size in [16 * KIB, 256 * KIB] {
+    for size in [32 * KIB, 256 * KIB] {
         let slots = CAPACITY / size;
-        measure("shuffled epochs, keep", epochs(slots), size, WhenFull::Keep);
-        measure("Zipf", zipf(slots, false), size, WhenFull::Evict);
-        measure("Zipf beside a scan", zipf(slots, true), size, WhenFull::Evict);
+        measure("shuffled epochs, keep", epochs(slots), size, WhenFull::Keep, true);
+        for (name, reads_back) in [("Zipf", false), ("Zipf, fills read back", true)] {
+            measure(name, zipf(slots, false), size, WhenFull::Evict, reads_back);
+            measure(&format!("{name}, beside a scan"), zipf(slots, true), size, WhenFull::Evict, reads_back);
+        }
     }
 }

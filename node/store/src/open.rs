@@ -20,7 +20,7 @@ use crate::index::Index;
 use crate::index::db::{self, DriveRecord, SegmentRecord};
 use crate::pack::Packer;
 use crate::record::PAGE_BYTES;
-use crate::segment::Segment;
+use crate::segment::{Segment, Stream};
 use crate::space::Space;
 use crate::stats::Counters;
 use crate::store::{Handle, Running, Shared};
@@ -74,7 +74,7 @@ impl Store {
         for SegmentRecord { sequence, bucket, drive, units } in stored_segments {
             let (drive, _) =
                 drives.iter().find(|(it, _)| it.id == drive).ok_or_else(|| unusable(&"a drive is unknown"))?;
-            let segment = Segment::new(sequence, bucket, drive.clone(), units);
+            let segment = Segment::new(sequence, bucket, Stream::Fresh, drive.clone(), units);
             segments.insert(segment.id(), segment);
         }
         index.load(&segments).map_err(|cause| unusable(&cause))?;

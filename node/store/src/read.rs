@@ -9,14 +9,12 @@ use headrace_proto::checksum::{self, SUM_BYTES};
 use headrace_proto::{ChunkId, Error, Kind, Result};
 
 use crate::fetch::{Fetched, Memory};
-use crate::index::{ChunkTags, Entry, Loss, Place};
+use crate::index::{ChunkTags, Entry, HOT_HEAT, Loss, Place};
 use crate::record::{self, PAGE_BYTES};
 use crate::store::Shared;
 use crate::tier::Lookup;
 use crate::{OwnedChunkId, Store, error};
 
-/// A chunk pushes others out of the memory tier from its third read on.
-const HOT_HEAT: u8 = 2;
 const DIRECT_READS_PER_COPY: u8 = 64;
 
 /// Consecutive blocks of a chunk, with their checksums.

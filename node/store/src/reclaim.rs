@@ -12,9 +12,9 @@ use headrace_proto::{ChunkId, DriveId, Error, Kind, Result, unix_ms};
 use crate::drive::device::aligned_buffer;
 use crate::drive::{Drive, Via, is_drive_fault};
 use crate::index::db::{self, Step};
-use crate::index::{Batch, Entry, Loss, Place};
+use crate::index::{Batch, Entry, HOT_HEAT, Loss, Place};
 use crate::record::{self, MAX_FOOTPRINT_BYTES, PAGE_BYTES};
-use crate::segment::Segment;
+use crate::segment::{Segment, Stream};
 use crate::space::{Placement, Plan, Request, Source, Victim};
 use crate::store::Shared;
 use crate::{ChunkState, Io, OwnedChunkId};
@@ -185,11 +185,13 @@ impl Reclaim<'_> {
 
     fn keeps(&mut self, chunk: &Chunk, now_ms: u64) -> bool {
         let (allowance, bytes) = (&mut self.victim.allowance, chunk.bytes().len());
+        // One read is what any scan gives a chunk.
+        let is_hot = chunk.entry.heat >= if self.victim.segment.stream == Stream::Hot { 1 } else { HOT_HEAT };
         let keeps = match self.victim.plan {
             _ if !chunk.entry.is_live(now_ms) => false,
             Plan::Discard => false,
             Plan::Compact | Plan::Drain => true,
-            Plan::Evict => chunk.is_pinned() || allowance.admits(chunk.entry.heat, bytes),
+            Plan::Evict => chunk.is_pinned() || is_hot && allowance.admits(chunk.entry.heat, bytes),
         };
         if keeps && !chunk.is_pinned() {
             allowance.spend(bytes as u64);
@@ -222,7 +224,12 @@ impl Reclaim<'_> {
         }
 
         let bytes = run.iter().map(|chunk| chunk.bytes().len()).sum();
-        let request = |source| Request { bucket: segment.bucket, bytes, packed, pinned, source };
+        let stream = match (plan, segment.stream) {
+            _ if pinned => Stream::Pinned,
+            (Plan::Evict, _) | (_, Stream::Hot) => Stream::Hot,
+            _ => Stream::Fresh,
+        };
+        let request = |source| Request { bucket: segment.bucket, bytes, packed, stream, source };
         let placed = match plan {
             Plan::Drain => {
                 block_on(shared.space.place(request(Source::Drained(segment.drive.id)), || shared.index.check()))

@@ -22,10 +22,22 @@ use crate::{ChunkState, Io};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SegmentId(pub u32);
 
+/// Each has its own open segments, so that chunks with the same prospects lie together.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stream {
+    Fresh,
+    /// Carried forward because they were read.
+    Hot,
+    /// Carried forward because they are pinned. Once gathered they stay where they are.
+    Pinned,
+}
+
 pub struct Segment {
     /// Orders the node's segments by age.
     pub sequence: u64,
     pub bucket: BucketId,
+    /// Like the heat that it rests on, this starts afresh after a restart.
+    pub stream: Stream,
     pub drive: Arc<Drive>,
     pub units: RwLock<Vec<u32>>,
     /// How many of `units` the index has on disk.
@@ -39,10 +51,11 @@ pub struct Segment {
 }
 
 impl Segment {
-    pub fn new(sequence: u64, bucket: BucketId, drive: Arc<Drive>, units: Vec<u32>) -> Arc<Self> {
+    pub fn new(sequence: u64, bucket: BucketId, stream: Stream, drive: Arc<Drive>, units: Vec<u32>) -> Arc<Self> {
         Arc::new(Self {
             sequence,
             bucket,
+            stream,
             drive,
             saved_units: units.len().into(),
             units: units.into(),

@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 use crate::drive::{ERRORS_TO_FAIL, Via};
 use crate::index::{Entry, Place, Written};
 use crate::record::{self, PAGE_BYTES};
-use crate::segment::Unindexed;
+use crate::segment::{Stream, Unindexed};
 use crate::space::{Placement, Request, Source};
 use crate::store::Shared;
 use crate::{Io, OwnedChunkId, Store, error};
@@ -93,7 +93,7 @@ impl Shared {
     ) -> Result<Placement> {
         let (mut avoid, mut attempts) = (None, 0);
         loop {
-            let request = Request { bucket, bytes, packed, pinned: false, source: Source::Writer { avoid } };
+            let request = Request { bucket, bytes, packed, stream: Stream::Fresh, source: Source::Writer { avoid } };
             let placement = self.space.place(request, || self.index.check()).await?;
             fill(&mut buffer, placement.tail.len());
             let result;

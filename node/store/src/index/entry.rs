@@ -72,6 +72,9 @@ pub struct Tag {
     pub bits: [u32; 3],
 }
 
+/// A chunk that was read twice may push others out of the memory tier, and be carried forward.
+pub const HOT_HEAT: u8 = 2;
+
 pub const SHARDS: usize = 1024;
 
 /// Makes tags under a key that no other process knows, so that nobody can choose keys that collide.

@@ -1,9 +1,10 @@
-//! The totals that follow from the entries.
+//! What the committer keeps beside the entries: their totals, and a little history.
 
 use hashbrown::{HashMap, HashSet};
 use headrace_proto::BucketId;
 
 use super::entry::{ChunkState, Entry};
+use super::ghosts::Ghosts;
 use crate::segment::Segment;
 use crate::{BucketUsage, record};
 
@@ -11,6 +12,8 @@ use crate::{BucketUsage, record};
 pub struct Ledger {
     /// Without `drive_bytes`, which the space knows.
     pub usage: HashMap<BucketId, BucketUsage>,
+    pub chunks: u64,
+    pub ghosts: Ghosts,
     pub removed_buckets: HashSet<BucketId>,
     /// Whether a head was removed or replaced since the last sync. A power cut could bring it back.
     pub has_unsynced_removal: bool,
@@ -31,6 +34,7 @@ impl Ledger {
         let add = |total: &mut u64, amount: usize| *total = total.wrapping_add_signed(sign * amount as i64);
         add(&mut usage.objects, is_head.into());
         let Some(segment) = segment else { return };
+        add(&mut self.chunks, 1);
         let footprint = record::footprint(entry.chunk_len(), key_bytes);
         segment.contents.count(sign, footprint, entry.state, entry.head.expires_ms);
         if entry.state != ChunkState::Dead {

@@ -3,7 +3,7 @@
 use headrace_proto::{BucketId, ChunkId, Error, Head, Kind, Result, Version, check_key, check_size};
 
 use super::batch::{Batch, Key, Slot};
-use super::entry::{ChunkState, Entry, MAX_FIELD, Place};
+use super::entry::{ChunkState, Entry, HOT_HEAT, MAX_FIELD, Place};
 use super::{Change, HeadWrite, Written};
 use crate::space::PINNED_PERCENT;
 use crate::{error, record};
@@ -161,7 +161,10 @@ impl Batch<'_> {
         match self.find(key, version, index) {
             Some((_, present)) if present.is_live(self.now_ms) => return Ok(()),
             Some(present) => (slot, chunk) = present,
-            None => self.note_place(key.chunk(version, index), chunk.place.expect("a chunk has a place")),
+            None => {
+                self.note_place(key.chunk(version, index), chunk.place.expect("a chunk has a place"));
+                chunk.heat = if self.ledger.ghosts.take(key.tag, index) { HOT_HEAT } else { 0 };
+            }
         }
         match head {
             Some(head) if index == 0 && head.chunk_len(0) == chunk.chunk_len() && self.get(slot).is_none() => {
@@ -231,6 +234,8 @@ impl Batch<'_> {
                 return;
             }
             self.index.counters.evicted_bytes.add(chunk.chunk_len() as u64);
+            let chunks = self.ledger.chunks;
+            self.ledger.ghosts.remember(slot.key.tag, id.index, chunks);
         }
         self.remove_chunk(id);
         let head = self.head_of(slot.key, id.version).map(|entry| entry.head);

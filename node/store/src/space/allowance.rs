@@ -21,8 +21,8 @@ impl Allowance {
     }
 
     /// Each time the allowance halves, a chunk needs one more read. So it goes to the hottest chunks, wherever in
-    /// the log they lie, and never to one that nobody read.
+    /// the log they lie.
     pub fn admits(&self, heat: u8, bytes: usize) -> bool {
-        heat > 0 && self.bytes >= bytes as u64 && self.bytes >= self.limit_bytes >> heat
+        self.bytes >= bytes as u64 && self.bytes >= self.limit_bytes >> heat
     }
 }

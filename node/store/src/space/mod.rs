@@ -138,7 +138,12 @@ impl Space {
             Lack::Room if larger_bytes.is_some() => true,
             _ => state.is_making_room(request.bucket, lack, unix_ms()),
         };
-        if can_wait { Ok(None) } else { Err(no_room(lack, quota)) }
+        if can_wait {
+            return Ok(None);
+        }
+        // What stood in the way, such as a pin, may be gone by the next write.
+        state.drives.iter_mut().filter(|space| space.is_serving()).for_each(|space| space.stuck.clear());
+        Err(no_room(lack, quota))
     }
 
     /// For a reclaimer, which must not wait for itself.
@@ -160,7 +165,7 @@ impl Space {
             while *sequence as u32 == 0 || segments.contains_key(&SegmentId(*sequence as u32)) {
                 *sequence += 1;
             }
-            let segment = Segment::new(*sequence, request.bucket, drive.clone(), Vec::new());
+            let segment = Segment::new(*sequence, request.bucket, request.stream, drive.clone(), Vec::new());
             segments.insert(segment.id(), segment.clone());
             opened = true;
             segment

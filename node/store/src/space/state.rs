@@ -10,7 +10,7 @@ use headrace_proto::{BucketId, DriveId};
 use super::allowance::Allowance;
 use crate::drive::Drive;
 use crate::record::PAGE_BYTES;
-use crate::segment::{Pass, Segment, SegmentId};
+use crate::segment::{Pass, Segment, SegmentId, Stream};
 use crate::{DriveState, WhenFull};
 
 /// A segment with this many units takes no record that would need another.
@@ -50,8 +50,8 @@ pub struct DriveSpace {
 pub struct Log {
     /// Oldest first, open ones included.
     pub segments: VecDeque<Arc<Segment>>,
-    /// Pinned copies have an open segment of their own, so that they gather and then stay where they are.
-    pub open: [Option<Open>; 2],
+    /// One for each stream.
+    pub open: [Option<Open>; 3],
 }
 
 pub struct Open {
@@ -85,7 +85,7 @@ pub struct Request {
     pub bucket: BucketId,
     pub bytes: usize,
     pub packed: bool,
-    pub pinned: bool,
+    pub stream: Stream,
     pub source: Source,
 }
 
@@ -146,7 +146,7 @@ impl DriveSpace {
     }
 
     fn fit(&self, request: &Request, segment_limit: u64) -> Fit {
-        let open = self.logs.get(&request.bucket).and_then(|log| log.open[usize::from(request.pinned)].as_ref());
+        let open = self.logs.get(&request.bucket).and_then(|log| log.open[request.stream as usize].as_ref());
         if let Some(Open { segment, tail }) = open.filter(|open| (open.segment.len() as u64) < segment_limit) {
             let continues = request.packed && !tail.is_empty();
             let offset = if continues { segment.len() } else { segment.len().next_multiple_of(PAGE_BYTES) };
@@ -208,7 +208,7 @@ impl State {
         let (position, fit) = choose_drive(&mut self.drives, request, segment_limit, leave_bytes)?;
         let space = &mut self.drives[position];
         let log = space.logs.entry(request.bucket).or_default();
-        let open = &mut log.open[usize::from(request.pinned)];
+        let open = &mut log.open[request.stream as usize];
         if fit.offset.is_none() {
             let segment = open_segment(&mut self.last_sequence, &space.drive);
             log.segments.push_back(segment.clone());

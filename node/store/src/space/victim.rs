@@ -7,7 +7,7 @@ use headrace_proto::BucketId;
 
 use super::state::{BucketSpace, DriveSpace, HEADROOM_UNITS, Lack, SEGMENT_UNITS, State};
 use crate::record::{MAX_FOOTPRINT_BYTES, PAGE_BYTES};
-use crate::segment::Segment;
+use crate::segment::{Segment, Stream};
 use crate::{DriveState, WhenFull};
 
 /// A segment that is at most this live is always compacted: that costs no more than carrying does.
@@ -18,6 +18,9 @@ const DEAR_LIVE_PERCENT: usize = 75;
 const ROOMY_PERCENT: u64 = 60;
 /// Evicting a segment that is this pinned frees too little.
 const SKIP_PINNED_PERCENT: usize = 90;
+
+/// Hot segments stay this many times as long. With a full allowance they then take up to half of a bucket's space.
+const HOT_LIFETIMES: u64 = 4;
 
 /// What happens to the live chunks of a segment.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -84,7 +87,7 @@ impl State {
         wasteful(segments.clone(), quota, |_| keeps, now_ms).or_else(|| match keeps {
             // Only a lowered quota takes from a bucket that keeps.
             true if bucket.used_bytes <= quota + bucket.segment_limit() => None,
-            _ => first_to_evict(segments, bucket),
+            _ => self.first_to_evict(segments, bucket),
         })
     }
 
@@ -118,11 +121,24 @@ impl State {
                     (false, false) => continue,
                 }
             }
-            if let Some(found) = first_to_evict(log.segments.iter().filter(|it| space.may_free(it)), bucket) {
+            if let Some(found) = self.first_to_evict(log.segments.iter().filter(|it| space.may_free(it)), bucket) {
                 return Some(found);
             }
         }
         None
+    }
+
+    /// The oldest segment; but a bucket that keeps gives up its newest, so that the rest of it stays as it is.
+    fn first_to_evict<'a>(&self, segments: impl Iterator<Item = &'a Arc<Segment>>, bucket: &BucketSpace) -> Choice<'a> {
+        let segments = segments.filter(|it| 100 * it.contents.pinned_bytes() < SKIP_PINNED_PERCENT * it.len().max(1));
+        let age = |segment: &&Arc<Segment>| {
+            (self.last_sequence - segment.sequence) * if segment.stream == Stream::Hot { 1 } else { HOT_LIFETIMES }
+        };
+        let chosen = match bucket.when_full {
+            WhenFull::Evict => segments.max_by_key(age),
+            WhenFull::Keep => segments.max_by_key(|segment| segment.sequence),
+        };
+        chosen.map(|segment| (segment, Plan::Evict))
     }
 
     /// The buckets that use or want space, with how far each is over its share, furthest first.
@@ -184,14 +200,4 @@ fn wasteful<'a>(
         .filter(|(percent, segment)| *percent <= limit(segment))
         .min_by_key(|(percent, segment)| (*percent, segment.sequence))
         .map(|(_, segment)| (segment, Plan::Compact))
-}
-
-/// The oldest segment; but a bucket that keeps gives up its newest, so that the rest of it stays as it is.
-fn first_to_evict<'a>(segments: impl Iterator<Item = &'a Arc<Segment>>, bucket: &BucketSpace) -> Choice<'a> {
-    let segments = segments.filter(|it| 100 * it.contents.pinned_bytes() < SKIP_PINNED_PERCENT * it.len().max(1));
-    let chosen = match bucket.when_full {
-        WhenFull::Evict => segments.min_by_key(|segment| segment.sequence),
-        WhenFull::Keep => segments.max_by_key(|segment| segment.sequence),
-    };
-    chosen.map(|segment| (segment, Plan::Evict))
 }

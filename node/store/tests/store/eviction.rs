@@ -69,6 +69,7 @@ fn a_scan_spares_what_is_read_or_pinned_and_costs_few_extra_writes() {
             client.0.write_head(object.change(Change::Update(Head { pinned: true, ..object.head }))).await.unwrap();
         }
         let hot = client.put_many(BUCKET, "hot", 200, 30 * KIB).await;
+        client.count_hits(&hot).await;
         for round in 0..12 {
             assert_eq!(client.count_hits(&hot).await, 200, "round {round}");
             let scanned = client.put_many(BUCKET, &format!("scan{round}/"), 64, 256 * KIB).await;
