@@ -34,6 +34,7 @@ mod buffers;
 mod client;
 mod config;
 mod control;
+mod drives;
 mod link;
 mod list;
 mod lookup;
@@ -56,7 +57,7 @@ pub use client::Client;
 pub use config::{Config, DEFAULT_ENDPOINT, Transport, saved_token_path};
 pub use headrace_fabric::{Buffer, Pool, Region};
 pub use headrace_proto::{
-    BLOCK_BYTES, CHUNK_BYTES, Error, Head, Kind, MAX_KEY_BYTES, MAX_OBJECT_BYTES, NodeId, Result, Version,
+    BLOCK_BYTES, CHUNK_BYTES, DriveId, Error, Head, Kind, MAX_KEY_BYTES, MAX_OBJECT_BYTES, NodeId, Result, Version,
     grpc::{BucketInfo, BucketUsage, DriveStatus, MemberStatus, NicStatus, NodeStatus, Right, TokenInfo},
     parse_size,
     placement::{Member, MemberState},

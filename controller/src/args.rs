@@ -9,7 +9,7 @@ use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 use headrace::{Client, Config, Transport};
 
-use crate::{bench, bucket, objects, transfer, units};
+use crate::{bench, bucket, drive, membership, objects, transfer, units};
 
 /// Stores and fetches objects in Headrace, a cache on a cluster's NVMe drives.
 #[derive(Parser)]
@@ -44,6 +44,15 @@ pub enum Command {
     Bucket(bucket::Command),
     /// Show each node's state, drives, transport and warnings
     Status,
+    /// List, drain and forget a cluster's nodes
+    #[command(subcommand)]
+    Node(membership::NodeCommand),
+    /// List, add and remove drives while their node runs
+    #[command(subcommand)]
+    Drive(drive::Command),
+    /// Recover from the loss of etcd's data
+    #[command(subcommand)]
+    Etcd(membership::EtcdCommand),
     /// Measure gets and puts, in a temporary bucket
     Bench(bench::Bench),
     /// Print a shell's completion script

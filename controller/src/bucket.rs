@@ -76,7 +76,7 @@ pub async fn list(client: &Client, output: Output) -> Result<Outcome> {
             or_dash(bucket.origin.clone()),
         ]
     };
-    let text = || table("", ["BUCKET", "IMMUTABLE", "QUOTA", "TTL", "ORIGIN"], buckets.iter().map(row));
+    let text = || table(["BUCKET", "IMMUTABLE", "QUOTA", "TTL", "ORIGIN"], buckets.iter().map(row));
     output.show(&buckets.iter().map(to_json).collect(), text)?;
     Ok(Outcome::Done)
 }

@@ -21,6 +21,7 @@ pub async fn interruptible<T>(work: impl Future<Output = Result<T>>) -> Result<T
     kinds.extend(Some(SignalKind::hangup()).filter(|&hangup| !is_ignored(hangup)));
     let mut signals = kinds.iter().map(|&kind| signal(kind)).collect::<Result<Vec<_>, _>>()?;
     tokio::select! {
+        biased;
         (_, index, _) = select_all(signals.iter_mut().map(|signal| Box::pin(signal.recv()))) => {
             Err(Interrupted(kinds[index]).into())
         }

@@ -3,8 +3,10 @@
 mod args;
 mod bench;
 mod bucket;
+mod drive;
 mod interrupt;
 mod location;
+mod membership;
 mod objects;
 mod output;
 mod status;
@@ -72,6 +74,9 @@ async fn dispatch(Cli { connection, command, .. }: Cli, output: Output) -> Resul
         Command::Rm(remove) => remove.run(&client()?, output).await,
         Command::Bucket(command) => command.run(&client()?, output).await,
         Command::Status => status::run(&client()?, output).await,
+        Command::Node(command) => command.run(&client()?, output).await,
+        Command::Drive(command) => command.run(&client()?, output).await,
+        Command::Etcd(command) => command.run(&client()?, output).await,
         Command::Bench(bench) => bench.run(&connection, output).await,
         Command::Completions { shell } => {
             // The generator panics if it cannot write, as on a closed pipe.

@@ -4,7 +4,7 @@ use std::{
     borrow::Cow,
     io::{self, IsTerminal, Write},
     sync::LazyLock,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
@@ -12,6 +12,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
 
 use crate::Outcome;
+
+const COUNTDOWN_LOG_PERIOD: Duration = Duration::from_secs(5);
 
 /// Whoever read the output has had enough, which is no failure.
 #[derive(Debug, thiserror::Error)]
@@ -73,6 +75,22 @@ impl Output {
         let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
         bar.enable_steady_tick(Duration::from_millis(100));
         bar
+    }
+
+    /// Shows how much of a long wait is left, and a message: as a bar on a terminal, and elsewhere as occasional lines.
+    pub fn countdown(self) -> impl FnMut(u64, String) {
+        let bar = self.progress("{wide_bar} {msg}", Some(1));
+        let (mut most, mut logged) = (1, None::<Instant>);
+        move |left, message| {
+            if bar.is_hidden() && logged.is_none_or(|logged| logged.elapsed() >= COUNTDOWN_LOG_PERIOD) {
+                logged = Some(Instant::now());
+                self.note(&message);
+            }
+            most = left.max(most);
+            bar.set_length(most);
+            bar.set_position(most - left);
+            bar.set_message(message);
+        }
     }
 
     /// A bar that counts bytes.

@@ -1,7 +1,7 @@
 //! `headrace status`.
 
 use anyhow::Result;
-use headrace::{Client, DriveStatus, NodeReport, NodeStatus};
+use headrace::{Client, MemberState, NodeReport, NodeStatus, Share};
 use serde_json::{Value, json};
 
 use crate::{
@@ -18,12 +18,30 @@ pub async fn run(client: &Client, output: Output) -> Result<Outcome> {
     Ok(if all_serve { Outcome::Done } else { Outcome::Failed })
 }
 
-/// The map's word for the node, unless this client knows better.
-pub fn state(node: &NodeReport) -> String {
-    match (format!("{:?}", node.member.state).to_lowercase(), &node.status) {
-        (state, Err(_)) if state == "up" => "unreachable".into(),
-        (state, _) => state,
+/// One word, from the map and from what the node says itself.
+pub fn state(node: &NodeReport) -> &'static str {
+    let own_view = node.status.as_ref().map(|status| status.member.as_ref());
+    match (node.member.state, own_view) {
+        (MemberState::Absent, _) => "absent",
+        (_, Err(_)) => "unreachable",
+        (_, Ok(Some(member))) if member.fenced => "fenced",
+        (MemberState::Draining, Ok(Some(member))) if member.drained => "drained",
+        (MemberState::Draining, _) => "draining",
+        (MemberState::Up, Ok(Some(member))) if !member.caught_up => "catching-up",
+        (MemberState::Up, _) => "up",
     }
+}
+
+/// The bytes used of the drives that work, and their capacity. A lone node's map does not follow its drives.
+pub fn space(node: &NodeReport) -> (Option<u64>, u64) {
+    let Ok(status) = &node.status else { return (None, node.member.capacity_bytes) };
+    let working = || status.drives.iter().filter(|drive| matches!(&*drive.state, "serving" | "draining"));
+    (Some(working().map(|drive| drive.used_bytes).sum()), working().map(|drive| drive.capacity_bytes).sum())
+}
+
+/// The partitions that are on their way to or from the node, if any are.
+pub fn moves(Share { arriving, leaving, .. }: Share) -> Option<String> {
+    (arriving + leaving > 0).then(|| format!("{arriving} arriving, {leaving} leaving"))
 }
 
 pub fn to_json(node: &NodeReport) -> Value {
@@ -33,7 +51,9 @@ pub fn to_json(node: &NodeReport) -> Value {
         "address": node.address,
         "zone": node.member.zone,
         "state": state(node),
-        "capacity_bytes": node.member.capacity_bytes,
+        "capacity_bytes": space(node).1,
+        "used_bytes": space(node).0,
+        "partitions": node.share,
         "route": node.route.as_ref().ok(),
         "status": node.status.as_ref().ok(),
         "error": node.status.as_ref().err().or(node.route.as_ref().err()).map(ToString::to_string),
@@ -43,6 +63,12 @@ pub fn to_json(node: &NodeReport) -> Value {
 fn describe(node: &NodeReport) -> String {
     let mut fields = vec![("id", node.member.id.to_string())];
     fields.extend((!node.member.zone.is_empty()).then(|| ("zone", node.member.zone.clone())));
+    fields.push(match space(node) {
+        (Some(used_bytes), capacity_bytes) => ("capacity", usage(used_bytes, capacity_bytes)),
+        (None, capacity_bytes) => ("capacity", units::size(capacity_bytes)),
+    });
+    let moves = moves(node.share).unwrap_or_else(|| "none moving".into());
+    fields.push(("partitions", format!("{} held, {moves}", node.share.held)));
     match &node.status {
         Ok(status) => {
             fields.push(match &node.route {
@@ -51,17 +77,14 @@ fn describe(node: &NodeReport) -> String {
             });
             fields.extend(details(status));
         }
-        Err(error) => {
-            fields.extend([("capacity", units::size(node.member.capacity_bytes)), ("error", error.to_string())])
-        }
+        Err(error) => fields.push(("error", error.to_string())),
     }
-    let lines = fields.iter().map(|(name, value)| format!("  {name:11}{}\n", printable(value)));
+    let lines = fields.iter().map(|(name, value)| format!("  {name:12}{}\n", printable(value)));
     format!("{} at {}: {}\n", printable(&node.member.name), printable(&node.address), state(node))
         + &lines.collect::<String>()
 }
 
 fn details(status: &NodeStatus) -> Vec<(&'static str, String)> {
-    let total = |bytes: fn(&DriveStatus) -> u64| status.drives.iter().map(bytes).sum();
     let process = [
         format!("version {}", status.version),
         format!("up {}", units::duration(status.uptime_ms / 1000 * 1000)),
@@ -77,7 +100,6 @@ fn details(status: &NodeStatus) -> Vec<(&'static str, String)> {
     let mut fields = vec![
         ("process", process.join(", ")),
         ("memory", format!("{}, pages: {}, {fixed} with io_uring", units::size(status.arena_bytes), status.pages)),
-        ("capacity", usage(total(|drive| drive.used_bytes), total(|drive| drive.capacity_bytes))),
         ("reads", reads.join(", ")),
     ];
     fields.extend(status.drives.iter().map(|drive| {
@@ -87,6 +109,11 @@ fn details(status: &NodeStatus) -> Vec<(&'static str, String)> {
         let objects = units::count(bucket.objects, "object");
         ("bucket", format!("{}: {objects}, {}", bucket.name, units::size(bucket.used_bytes)))
     }));
+    if let Some(member) = &status.member {
+        let copied = units::size(member.copied_bytes);
+        fields.push(("cluster", format!("map {}, {copied} copied from other nodes", member.epoch)));
+        fields.extend(member.etcd_problem.iter().map(|problem| ("warning", format!("etcd: {problem}"))));
+    }
     fields.extend(status.warnings.iter().map(|warning| ("warning", warning.clone())));
     fields
 }

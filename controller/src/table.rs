@@ -2,15 +2,15 @@
 
 use crate::output::printable;
 
-/// The rows under their headings, each line starting with `indent`.
-pub fn table<const N: usize>(indent: &str, headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+/// The rows under their headings.
+pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows = rows.into_iter().map(|row| row.map(|cell| printable(&cell).into_owned()));
     let rows: Vec<_> = std::iter::once(headings.map(String::from)).chain(rows).collect();
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
     let line = |row: &[String; N]| {
         let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        format!("{indent}{}\n", cells.join("  ").trim_end())
+        format!("{}\n", cells.join("  ").trim_end())
     };
     rows.iter().map(line).collect()
 }

@@ -29,6 +29,11 @@ pub fn time(unix_ms: u64) -> String {
     humantime::format_rfc3339_seconds(time).to_string()
 }
 
+/// Enough of a random id to name it in a command.
+pub fn short_id(id: &str) -> String {
+    id.chars().take(8).collect()
+}
+
 /// "1 object", "2 objects".
 pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })

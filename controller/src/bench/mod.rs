@@ -17,7 +17,7 @@ use crate::{
     args::Connection,
     interrupt::interruptible,
     output::{self, Output},
-    units,
+    status, units,
 };
 
 const DEFAULT_WORKING_SET_BYTES: u64 = 1 << 30;
@@ -131,7 +131,7 @@ impl Bench {
     }
 
     fn objects(&self, nodes: &[NodeReport]) -> Result<u64> {
-        let capacity: u64 = nodes.iter().map(|node| node.member.capacity_bytes).sum();
+        let capacity: u64 = nodes.iter().map(|node| status::space(node).1).sum();
         let default = DEFAULT_WORKING_SET_BYTES.min(capacity / 4).min(DEFAULT_MAX_OBJECTS * self.size).max(self.size);
         let working_set = self.working_set.unwrap_or(default);
         ensure!(working_set >= self.size, "the working set holds no object; make --working-set at least --size");

@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File, Permissions},
     io::{self, ErrorKind},
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
@@ -65,13 +65,10 @@ impl Staged {
     pub fn create(destination: &Path) -> io::Result<(Self, File)> {
         let replaced = fs::symlink_metadata(destination).ok().filter(fs::Metadata::is_file);
         let kept = replaced.map(|replaced| Permissions::from_mode(replaced.permissions().mode() & 0o777));
-        let (file, temporary) = tempfile::Builder::new()
-            .prefix(".headrace-")
-            .permissions(kept.clone().unwrap_or(Permissions::from_mode(0o666)))
-            .tempfile_in(folder_of(destination))
-            // Its error names the hidden file, which means nothing to the user.
-            .map_err(|error| io::Error::from(error.kind()))?
-            .into_parts();
+        let mode = kept.as_ref().map_or(0o666, Permissions::mode);
+        let create = |path: &Path| File::options().write(true).create_new(true).mode(mode).open(path);
+        let (file, temporary) =
+            tempfile::Builder::new().prefix(".headrace-").make_in(folder_of(destination), create)?.into_parts();
         // The umask has taken some away.
         kept.map_or(Ok(()), |kept| file.set_permissions(kept))?;
         Ok((Self { temporary, destination: destination.into() }, file))

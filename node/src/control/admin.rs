@@ -1,15 +1,18 @@
-//! The service that manages buckets and tokens, and reports on the node.
+//! The service that manages buckets, tokens and drives, and reports on the node.
+
+use std::path::Path;
 
 use headrace_proto::{
     BucketId, Error,
     grpc::{
-        BucketInfo, BucketList, BucketName, EVERY_BUCKET, Empty, NodeStatus, Right, TokenInfo, TokenList, TokenName,
-        admin_server::Admin,
+        BucketInfo, BucketList, BucketName, DrivePath, DriveRef, EVERY_BUCKET, Empty, NodeStatus, Right, TokenInfo,
+        TokenList, TokenName, admin_server::Admin,
     },
 };
 use tonic::{Request, Response, Result};
 
 use super::Service;
+use crate::node::blocking;
 
 impl Service {
     /// Starts a method that needs the admin right on the cluster as a whole.
@@ -74,5 +77,20 @@ impl Admin for Service {
     async fn get_node_status(&self, request: Request<Empty>) -> Result<Response<NodeStatus>> {
         let (caller, _) = self.open(request).await?;
         Ok(self.0.status(&caller).into())
+    }
+
+    async fn add_drive(&self, request: Request<DrivePath>) -> Result<Response<DriveRef>> {
+        let DrivePath { path } = self.open_as_admin(request).await?;
+        if !Path::new(&path).is_absolute() {
+            return Err(Error::invalid(format!("{path:?} is relative; give the drive's full path on the node")).into());
+        }
+        let id = blocking(&self.0.store, move |store| store.add_drive(path.as_ref())).await?;
+        Ok(DriveRef { id: id.to_string() }.into())
+    }
+
+    async fn remove_drive(&self, request: Request<DriveRef>) -> Result<Response<Empty>> {
+        let id = self.open_as_admin(request).await?.id.parse()?;
+        blocking(&self.0.store, move |store| store.remove_drive(id)).await?;
+        Ok(Empty {}.into())
     }
 }

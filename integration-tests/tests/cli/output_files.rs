@@ -1,0 +1,74 @@
+//! What `get -o` does to the place that it writes to.
+
+use std::{
+    fs,
+    os::unix::{fs::PermissionsExt, process::ExitStatusExt},
+};
+
+use headrace_integration_tests::{Content, MIB, Process, assert_mentions, wait_until};
+use rustix::process::Signal;
+
+use crate::{names, put, refused, shell, start};
+
+#[test]
+fn a_failed_get_keeps_the_old_file_and_leaves_no_other() {
+    let (_node, cli) = start();
+    put(&cli, "b/a", Content::new(1, 9 * MIB));
+    fs::write(cli.home().join("out"), "old").unwrap();
+    cli.run(&["get", "b/none", "-o", "out"]).exited(1);
+    cli.run(&["get", "b/none", "-o", "new"]).exited(1);
+    refused(&cli, &["get", "b/a", "-o", "out", "--offset", "1G"], &["past the end"]);
+    refused(&cli, &["get", "b/a", "-o", "none/out"], &["none/out", "No such file"]);
+    let cut_short = shell(&cli, "trap '' XFSZ; ulimit -f 5000; headrace get b/a -o out").exited(2);
+    assert_mentions(cut_short.stderr, &["cannot write", "out", "too large"]);
+    assert_eq!(names(cli.home()), ["out"]);
+    assert_eq!(fs::read(cli.home().join("out")).unwrap(), b"old");
+}
+
+#[test]
+fn a_signal_removes_the_unfinished_file() {
+    let (node, cli) = start();
+    put(&cli, "b/dir/a", Content::new(1, 128 * MIB));
+    let gets = [(Signal::INT, &["get", "b/dir/a", "-o", "a"][..]), (Signal::TERM, &["get", "-r", "b/dir", "-o", "."])];
+    for (signal, arguments) in gets {
+        let is_unfinished = || names(cli.home()).iter().any(|name| name.starts_with('.'));
+        let mut get = wait_until("a get is caught halfway", || {
+            fs::write(cli.home().join("a"), "old").unwrap();
+            let mut get = Process::spawn("get", cli.command(arguments));
+            wait_until("the get writes or ends", || (is_unfinished() || get.exit_status().is_some()).then_some(()));
+            get.exit_status().is_none().then(|| get.pause())?;
+            is_unfinished().then_some(get)
+        });
+        node.pause();
+        get.signal(signal);
+        get.resume();
+        assert_eq!(get.wait().signal(), Some(signal.as_raw()));
+        node.resume();
+        assert_eq!(names(cli.home()), ["a"]);
+    }
+}
+
+#[test]
+fn devices_and_pipes_are_written_to_and_not_replaced() {
+    let (_node, cli) = start();
+    let content = put(&cli, "b/a", Content::new(1, 5 * MIB));
+    let piped = shell(&cli, "mkfifo pipe; headrace get b/a -o pipe & cat pipe; wait $!; test -p pipe").exited(0);
+    content.check(&piped.stdout);
+    shell(&cli, "headrace get b/a -o /dev/null; test -c /dev/null").exited(0);
+    shell(&cli, "echo first > log; headrace get b/a -o /dev/stdout >> log").exited(0);
+    content.check(fs::read(cli.home().join("log")).unwrap().strip_prefix(b"first\n").unwrap());
+    assert_mentions(shell(&cli, "headrace get b/a > /dev/full").exited(2).stderr, &["No space left"]);
+}
+
+#[test]
+fn a_replaced_file_keeps_its_link_and_permissions() {
+    let (_node, cli) = start();
+    let content = put(&cli, "b/dir/a", Content::new(1, 100));
+    let gets = "umask 027; touch real; chmod 705 real; ln -s real link
+                headrace get b/dir/a -o link; test -L link; headrace get b/dir/a -o .";
+    shell(&cli, gets).exited(0);
+    for (name, mode) in [("real", 0o705), ("a", 0o640)] {
+        content.check(&fs::read(cli.home().join(name)).unwrap());
+        assert_eq!(fs::metadata(cli.home().join(name)).unwrap().permissions().mode() & 0o777, mode);
+    }
+}
