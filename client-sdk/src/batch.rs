@@ -95,15 +95,18 @@ impl Bucket {
         if items.len() <= WINDOW {
             return join_all(items.into_iter().map(|(key, item)| call(key, item))).await;
         }
-        let mut by_node: HashMap<_, Vec<_>> = HashMap::new();
+        // The keys stay apart: a closure that takes a reference would keep this future from being `Send`.
+        let (mut keys, mut by_node) = (Vec::with_capacity(items.len()), HashMap::<_, Vec<_>>::new());
         for (position, (key, item)) in items.into_iter().enumerate() {
             let owner = view.map.owners(Partition::of_key(info.bucket_id(), key)).first().map(|owner| owner.member);
-            by_node.entry(owner).or_default().push((position, key, item));
+            by_node.entry(owner).or_default().push((position, item));
+            keys.push(key);
         }
-        let call = &call;
+        let (call, keys) = (&call, &keys);
         let lanes = by_node.into_values().map(|items| {
-            let calls =
-                items.into_iter().map(move |(position, key, item)| async move { (position, call(key, item).await) });
+            let calls = items
+                .into_iter()
+                .map(move |(position, item)| async move { (position, call(keys[position], item).await) });
             stream::iter(calls).buffer_unordered(WINDOW).collect::<Vec<_>>()
         });
         let mut results: Vec<_> = join_all(lanes).await.into_iter().flatten().collect();
