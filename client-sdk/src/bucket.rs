@@ -113,6 +113,12 @@ impl Bucket {
         })
     }
 
+    /// The version that `head` describes, without a lookup. The head may come from a listing or another process.
+    pub async fn open_version(&self, key: &str, head: Head) -> Result<Object> {
+        check_key(key)?;
+        Ok(Object { bucket: self.clone(), info: self.known_info().await?, key: key.into(), head })
+    }
+
     pub async fn stat(&self, key: &str) -> Result<Option<Head>> {
         Ok(self.open(key).await?.map(|object| object.head))
     }

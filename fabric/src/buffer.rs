@@ -2,8 +2,9 @@
 #![allow(unsafe_code)]
 
 use std::{
+    any::Any,
     fmt, io,
-    ops::{Deref, DerefMut},
+    ops::{Deref, DerefMut, Range},
     ptr::NonNull,
     slice,
     sync::Arc,
@@ -33,6 +34,7 @@ pub struct Buffer {
 enum Owner {
     Region(Region),
     Lease(Lease),
+    View { memory: Arc<Buffer>, _guard: Arc<dyn Any + Send + Sync> },
 }
 
 // SAFETY: a buffer is the only way to its bytes, like a `Box<[u8]>`, and its owner is `Send + Sync`.
@@ -50,6 +52,7 @@ impl Buffer {
         match &*self.owner {
             Owner::Region(region) => region,
             Owner::Lease(lease) => lease.memory().region(),
+            Owner::View { memory, .. } => memory.region(),
         }
     }
 
@@ -88,6 +91,17 @@ impl Buffer {
 
     pub fn address(&self) -> usize {
         self.start.addr().get()
+    }
+
+    /// A buffer over part of `memory` that shares its registration, for a language whose programs slice memory
+    /// themselves. `guard` is dropped with the last part of it.
+    ///
+    /// # Safety
+    /// Nothing else may write to those addresses while the result is read, or touch them while it is written.
+    pub unsafe fn view(memory: Arc<Self>, addresses: Range<usize>, guard: Arc<dyn Any + Send + Sync>) -> Self {
+        assert!(memory.address() <= addresses.start && addresses.end <= memory.address() + memory.len);
+        let start = memory.start.with_addr(addresses.start.try_into().expect("it lies within the memory"));
+        Self { start, len: addresses.len(), owner: Arc::new(Owner::View { memory, _guard: guard }) }
     }
 
     /// # Safety
