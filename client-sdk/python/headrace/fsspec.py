@@ -1,0 +1,355 @@
+"""The fsspec file system for `headrace://bucket/key`. As in S3, a folder exists while a key lies in it."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import os
+import shutil
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from fsspec import AbstractFileSystem
+
+from . import (
+    AlreadyExistsError,
+    Bucket,
+    BufferTooSmallError,
+    Client,
+    Error,
+    GoneError,
+    Head,
+    InvalidError,
+    OutOfRangeError,
+    Reader,
+    Writer,
+)
+from ._errors import per_key
+from ._native import CHUNK_BYTES, Call
+
+Info = dict[str, Any]
+
+# How often a read starts over because the object was replaced under it.
+READ_ATTEMPTS = 5
+RANGES_IN_FLIGHT = 256
+
+_thread = threading.local()
+
+
+class _Writer(Writer):
+    """A file that is stored when it is dropped, because fsspec's compressors never close the file under them."""
+
+    def __del__(self) -> None:
+        if self._process == os.getpid():
+            self.close()
+
+
+class _TransactionWriter(Writer):
+    """A file that fsspec commits or discards when its transaction ends."""
+
+    def close(self) -> None:
+        super(Writer, self).close()
+
+
+class _CopyPlan:
+    """Runs fsspec's rules for which file is copied where, without copying."""
+
+    def __init__(self, system: HeadraceFileSystem) -> None:
+        self.expand_path, self.isdir, self._strip = system.expand_path, system.isdir, system._strip_protocol
+        self._pairs: list[tuple[str, str]] = []
+
+    def cp_file(self, source: str, target: str) -> None:
+        self._pairs.append((self._strip(source), self._strip(target)))
+
+    def of(self, source: Any, target: Any, recursive: bool, maxdepth: int | None) -> list[tuple[str, str]]:
+        AbstractFileSystem.copy(self, source, target, recursive, maxdepth)
+        return self._pairs
+
+
+class HeadraceFileSystem(AbstractFileSystem):
+    """Takes the arguments of `headrace.Client`. Listings are never cached, so it is never stale."""
+
+    protocol = "headrace"
+
+    def __init__(
+        self,
+        endpoint: str | None = None,
+        token: str | None = None,
+        transport: str | None = None,
+        timeout: float | str | None = None,
+        flows: int | None = None,
+        zone: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.client = Client(endpoint, token=token, transport=transport, timeout=timeout, flows=flows, zone=zone)
+        self._bucket = functools.lru_cache(self.client.bucket)
+
+    @classmethod
+    def _strip_protocol(cls, path: Any) -> Any:
+        if isinstance(path, list):
+            return [cls._strip_protocol(each) for each in path]
+        return (path if isinstance(path, str) else os.fspath(path)).removeprefix("headrace://").strip("/")
+
+    def info(self, path: str, **_: Any) -> Info:
+        path = self._strip_protocol(path)
+        bucket, key = self._split(path)
+        if key and (head := bucket.stat(key)):
+            return _describe(path, head)
+        if not path or (next(bucket.list(f"{key}/", page_size=1), None) if key else bucket.info()):
+            return _describe(path, None)
+        raise _not_found(path)
+
+    def exists(self, path: str, **_: Any) -> bool:
+        return self._type(path) is not None
+
+    def isdir(self, path: str) -> bool:
+        return self._type(path) == "directory"
+
+    def isfile(self, path: str) -> bool:
+        return self._type(path) == "file"
+
+    def modified(self, path: str) -> datetime:
+        return datetime.fromtimestamp(self.info(path).get("mtime", 0), UTC)
+
+    created = modified
+
+    def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
+        path = self._strip_protocol(path)
+        if path:
+            found = list(self._entries(path, "/")) or [info for info in [self.info(path)] if info["type"] == "file"]
+        else:
+            found = [_describe(bucket["name"], None) for bucket in self.client.list_buckets()]
+        return found if detail else [info["name"] for info in found]
+
+    def find(
+        self, path: str, maxdepth: int | None = None, withdirs: bool = False, detail: bool = False, **options: Any
+    ) -> Any:
+        """One listing however deep the tree is."""
+        path = self._strip_protocol(path)
+        if maxdepth is not None or not path or self._type(path) is None:
+            return super().find(path, maxdepth, withdirs, detail, **options)
+        top = self.info(path)
+        found = {info["name"]: info for info in (top, *self._entries(path, ""))}
+        for name in list(found) if withdirs else ():
+            while len(name := name.rpartition("/")[0]) > len(path) and name not in found:
+                found[name] = _describe(name, None)
+        names = sorted(name for name, info in found.items() if withdirs or info["type"] == "file")
+        return {name: found[name] for name in names} if detail else names
+
+    def cat_file(self, path: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
+        bucket, key = self._split(path)
+        offset = start or 0
+        if key and offset >= 0 and (end is None or 0 <= end <= offset + CHUNK_BYTES):
+            # One round trip and a copy, which for one chunk costs less than asking for the size first.
+            try:
+                data = _get_small(bucket, key, offset, end)
+            except BufferTooSmallError:
+                pass
+            except OutOfRangeError:
+                return b""
+            else:
+                if data is None:
+                    raise self._not_a_file(path)
+                return data
+        return _raised(self.cat_ranges([path], [start], [end])[0])
+
+    def cat_ranges(
+        self, paths: list[str], starts: Any, ends: Any, max_gap: int | None = None, on_error: str = "return", **_: Any
+    ) -> list[Any]:
+        """Reads all the ranges at once. Those of one path come from one version."""
+        starts, ends = ([each] * len(paths) if not isinstance(each, list) else each for each in (starts, ends))
+        ranges = list(zip(self._strip_protocol(list(paths)), map(slice, starts, ends), strict=True))
+        results = self._read_ranges(ranges)
+        for _attempt in range(READ_ATTEMPTS - 1):
+            gone = {path for (path, _), result in zip(ranges, results, strict=True) if isinstance(result, GoneError)}
+            if not gone:
+                break
+            again = iter(self._read_ranges([each for each in ranges if each[0] in gone]))
+            results = [next(again) if path in gone else old for (path, _), old in zip(ranges, results, strict=True)]
+        return results if on_error == "return" else [_raised(result) for result in results]
+
+    def cat(self, path: Any, recursive: bool = False, on_error: str = "raise", **options: Any) -> Any:
+        paths = self.expand_path(path, recursive=recursive)
+        if not isinstance(path, list) and paths == [self._strip_protocol(path)]:
+            return self.cat_file(paths[0], **options)
+        found = self.cat_ranges(paths, options.get("start"), options.get("end"))
+        return {
+            each: _raised(result) if on_error == "raise" else result
+            for each, result in zip(paths, found, strict=True)
+            if not isinstance(result, IsADirectoryError if on_error != "omit" else Exception)
+        }
+
+    def pipe_file(self, path: str, value: Any, mode: str = "overwrite", **options: Any) -> None:
+        bucket, key = self._split(path)
+        if self._intrans:
+            super().pipe_file(path, value, mode, **options)
+        elif not bucket.put(key, value, if_absent=mode == "create", ttl=options.get("ttl")) and mode == "create":
+            raise AlreadyExistsError(f"{path!r} exists")
+
+    def pipe(self, path: Any, value: Any = None, **options: Any) -> None:
+        if not isinstance(path, dict) or options or self._intrans:
+            super().pipe(path, value, **options)
+            return
+        for bucket, paths in self._by_bucket(path).items():
+            bucket.put_many((key, path[each]) for key, each in paths.items())
+
+    def cp_file(self, path1: str, path2: str, **_: Any) -> None:
+        try:
+            with self.open(path1, "rb") as source, self.open(path2, "wb") as target:
+                shutil.copyfileobj(source, target, CHUNK_BYTES)
+        except IsADirectoryError:
+            if not self.isdir(path1):
+                raise
+
+    def mv(self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **options: Any) -> None:
+        """Removes only what it has copied elsewhere, also where the target lies inside the source."""
+        if self._strip_protocol(path1) == self._strip_protocol(path2):
+            return
+        if not recursive and isinstance(path1, str) and self.isdir(path1):
+            raise self._not_a_file(path1)
+        pairs = _CopyPlan(self).of(path1, path2, recursive, maxdepth)
+        targets = {target for source, target in pairs if source != target}
+        if clash := list(filter(self.isfile, targets.intersection(source for source, _ in pairs))):
+            raise InvalidError(f"this move would overwrite {min(clash)!r}, which it also moves")
+        moved = [(source, target) for source, target in pairs if source != target]
+        for source, target in moved:
+            self.cp_file(source, target)
+        self._delete([source for source, _ in moved])
+
+    def rm_file(self, path: str) -> None:
+        if self._delete([path]):
+            raise self._not_a_file(path)
+
+    def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> None:
+        """Removes objects, and never a bucket."""
+        absent = self._delete(self.expand_path(path, recursive=recursive, maxdepth=maxdepth))
+        if absent == [self._strip_protocol(path)] and not recursive:
+            raise self._not_a_file(path)
+
+    def mkdir(self, path: str, create_parents: bool = True, **_: Any) -> None:
+        """Makes a bucket if the path names one. Folders need no making."""
+        bucket, key = self._split(path)
+        if not key:
+            self.client.create_bucket(bucket.name)
+
+    def makedirs(self, path: str, exist_ok: bool = False) -> None:
+        """Never makes a bucket, because libraries call this on any path that they write to."""
+        if not exist_ok and self.exists(path):
+            raise AlreadyExistsError(f"{path!r} exists")
+
+    def rmdir(self, path: str) -> None:
+        bucket, key = self._split(path)
+        if next(self._entries(self._strip_protocol(path), "/"), None):
+            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path)
+        if not key:
+            self.client.remove_bucket(bucket.name)
+
+    def _open(self, path: str, mode: str = "rb", autocommit: bool = True, **options: Any) -> Reader | Writer:
+        bucket, key = self._split(path)
+        if mode not in ("rb", "wb", "xb"):
+            raise InvalidError(f"objects are written whole, so the mode must be r, w or x, not {mode!r}")
+        if key and mode != "rb":
+            return (_Writer if autocommit else _TransactionWriter)(bucket, key, mode, options.get("ttl"))
+        if key and (head := bucket.stat(key)):
+            return Reader(bucket, key, head)
+        raise self._not_a_file(path)
+
+    def _split(self, path: str) -> tuple[Bucket, str]:
+        name, _, key = self._strip_protocol(path).partition("/")
+        return self._bucket(name), key
+
+    def _by_bucket(self, paths: Iterable[str]) -> dict[Bucket, dict[str, str]]:
+        """Each bucket's keys, with the path that each came from."""
+        grouped: dict[Bucket, dict[str, str]] = defaultdict(dict)
+        for path in paths:
+            bucket, key = self._split(path)
+            grouped[bucket][key] = path
+        return grouped
+
+    def _type(self, path: str) -> str | None:
+        """Unlike fsspec's own checks, this does not take a failure for a miss."""
+        try:
+            return str(self.info(path)["type"])
+        except FileNotFoundError:
+            return None
+
+    def _entries(self, path: str, delimiter: str) -> Iterator[Info]:
+        bucket, key = self._split(path)
+        prefix = f"{key}/" if key else ""
+        for name, head in bucket.list(prefix, delimiter=delimiter):
+            # Other tools mark a folder with an empty object whose key ends in a slash.
+            if folder_or_file := name.removeprefix(prefix).rstrip("/"):
+                yield _describe(f"{path}/{folder_or_file}", None if name.endswith("/") else head)
+
+    def _not_a_file(self, path: str) -> OSError:
+        bucket, key = self._split(path)
+        if key and not next(bucket.list(f"{key}/", page_size=1), None):
+            return _not_found(path)
+        return IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+
+    def _delete(self, paths: list[str]) -> list[str]:
+        """Returns the paths that were not objects."""
+        absent = []
+        for bucket, keys in self._by_bucket(paths).items():
+            absent += [keys.pop("")] if "" in keys else []
+            deleted = bucket.delete_many(keys)
+            absent += [path for path, existed in zip(keys.values(), deleted, strict=True) if not existed]
+        return absent
+
+    def _read_ranges(self, ranges: list[tuple[str, slice]]) -> list[Any]:
+        """Looks up the sizes, and then reads each range straight into its `bytes`."""
+        objects: dict[str, tuple[Bucket, str, Any]] = {}
+        for bucket, keys in self._by_bucket(path for path, _ in ranges).items():
+            for (key, path), head in zip(keys.items(), per_key(len(keys), bucket.stat_many, keys), strict=True):
+                objects[path] = bucket, key, head if key and head else self._not_a_file(path)
+
+        def start(path: str, part: slice) -> Any:
+            bucket, key, head = objects[path]
+            if not isinstance(head, Head):
+                return head
+            first, end, _ = part.indices(head.size)
+            call = bucket._native.read(key, head, first, max(end - first, 0))
+            call.start()
+            return call
+
+        results = []
+        for first in range(0, len(ranges), RANGES_IN_FLIGHT):
+            for call in [start(*each) for each in ranges[first : first + RANGES_IN_FLIGHT]]:
+                try:
+                    results.append(call.wait() if isinstance(call, Call) else call)
+                except Error as error:
+                    results.append(error)
+        return results
+
+
+def _get_small(bucket: Bucket, key: str, offset: int, end: int | None) -> bytes | None:
+    """Raises BufferTooSmallError, without moving any payload, unless the result fits one chunk."""
+    if offset or end is not None:
+        data = bucket.get(key, offset, CHUNK_BYTES + 1 if end is None else max(end - offset, 0))
+        if data is not None and len(data) > CHUNK_BYTES:
+            raise BufferTooSmallError
+        return None if data is None else bytes(data)
+    if not hasattr(_thread, "scratch"):
+        _thread.scratch = memoryview(bytearray(CHUNK_BYTES))
+    length = bucket.get_into(key, _thread.scratch)
+    return None if length is None else bytes(_thread.scratch[:length])
+
+
+def _describe(path: str, head: Head | None) -> Info:
+    if head is None:
+        return {"name": path, "type": "directory", "size": 0}
+    return {"name": path, "type": "file", "size": head.size, "mtime": head.written, "version": head.version}
+
+
+def _not_found(path: str) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+
+
+def _raised(result: bytes | Exception) -> bytes:
+    if isinstance(result, Exception):
+        raise result
+    return result

@@ -1,0 +1,104 @@
+//! Arguments as Python programs write them.
+
+use std::{ops::Range, time::Duration};
+
+use pyo3::{
+    exceptions::PyTypeError,
+    prelude::*,
+    types::{PyBytes, PyString},
+};
+
+use crate::results::invalid;
+
+/// A batch's keys, in two allocations however many there are.
+#[derive(Default)]
+pub struct Keys {
+    text: String,
+    ranges: Vec<Range<usize>>,
+}
+
+impl Keys {
+    pub fn push(&mut self, key: &Bound<'_, PyAny>) -> PyResult<()> {
+        let Ok(key) = key.cast::<PyString>() else {
+            return Err(PyTypeError::new_err(format!("a key must be str, not {}", key.get_type().name()?)));
+        };
+        let start = self.text.len();
+        self.text.push_str(key.to_str()?);
+        self.ranges.push(start..self.text.len());
+        Ok(())
+    }
+
+    pub fn count(&self) -> usize {
+        self.ranges.len()
+    }
+
+    pub fn list(&self) -> Vec<&str> {
+        self.ranges.iter().map(|range| &self.text[range.clone()]).collect()
+    }
+
+    pub fn with<T>(&self, items: Vec<T>) -> Vec<(&str, T)> {
+        self.list().into_iter().zip(items).collect()
+    }
+}
+
+impl FromPyObject<'_, '_> for Keys {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        if object.is_instance_of::<PyString>() || object.is_instance_of::<PyBytes>() {
+            return Err(PyTypeError::new_err("expected a list of keys, not one key"));
+        }
+        let mut keys = Self::default();
+        object.try_iter()?.try_for_each(|key| keys.push(&key?))?;
+        Ok(keys)
+    }
+}
+
+/// A span of time: seconds, a `timedelta`, or text such as "24h".
+pub struct Time(pub Duration);
+
+impl FromPyObject<'_, '_> for Time {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let duration = if let Ok(text) = object.extract::<&str>() {
+            humantime::parse_duration(text.trim()).ok()
+        } else {
+            let seconds = object.call_method0("total_seconds").unwrap_or_else(|_| object.to_owned());
+            Duration::try_from_secs_f64(seconds.extract()?).ok()
+        };
+        match duration.filter(|duration| !duration.is_zero()) {
+            Some(duration) => Ok(Self(duration)),
+            None => Err(invalid(format!(
+                "{} is not a time above zero; give seconds, a timedelta or text such as '24h'",
+                object.repr()?
+            ))),
+        }
+    }
+}
+
+/// An offset or a number of bytes: an integer, or text such as "10GiB".
+#[derive(Clone, Copy)]
+pub struct Size(pub u64);
+
+impl FromPyObject<'_, '_> for Size {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let size = match object.extract::<u64>() {
+            Ok(size) => Some(size),
+            Err(_) if object.is_instance_of::<PyString>() => {
+                object.extract::<&str>()?.trim().parse::<bytesize::ByteSize>().ok().map(|size| size.0)
+            }
+            Err(error) if error.is_instance_of::<PyTypeError>(object.py()) => return Err(error),
+            Err(_) => None,
+        };
+        match size {
+            Some(size) => Ok(Self(size)),
+            None => Err(invalid(format!(
+                "{} is not an offset or size; give an integer from 0 on, or text such as '10GiB'",
+                object.repr()?
+            ))),
+        }
+    }
+}

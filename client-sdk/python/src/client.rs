@@ -1,0 +1,204 @@
+//! The client: its settings, its engine in this process, its registered memory, and administration.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::Range,
+    sync::{Arc, Mutex, MutexGuard},
+};
+
+use headrace::{BucketInfo, Config, NodeReport, Right, TokenInfo};
+use pyo3::{
+    exceptions::PyMemoryError,
+    prelude::*,
+    types::{PyMemoryView, PyType},
+};
+use serde_json::json;
+
+use crate::{
+    arguments::{Size, Time},
+    call::Call,
+    engine::Engine,
+    export::Export,
+    fork::ProcessLocal,
+    registered::Memory,
+    results::{Plain, exception, from_json, invalid, raise, to_json},
+};
+
+#[pyclass(module = "headrace._native", frozen)]
+pub struct Client {
+    config: Config,
+    /// `None` once closed. Only locked with the GIL, so never while another thread forks.
+    open: Mutex<Option<Open>>,
+}
+
+struct Open {
+    engine: ProcessLocal<Arc<Engine>>,
+    registered: HashMap<Range<usize>, Memory>,
+}
+
+impl Client {
+    /// This process's engine. A forked child gets a new one.
+    pub fn engine(&self) -> PyResult<Arc<Engine>> {
+        let engine = self.lock().as_mut().map(|open| {
+            if open.engine.get().is_none() {
+                open.engine = ProcessLocal::new(Arc::new(Engine::new(self.config.clone())?));
+            }
+            Ok(open.engine.inherited().clone())
+        });
+        engine.ok_or_else(|| exception("Closed", "the client is closed; make a new one"))?.map_err(raise)
+    }
+
+    fn with_config(config: Config) -> PyResult<Self> {
+        let engine = ProcessLocal::new(Arc::new(Engine::new(config.clone()).map_err(raise)?));
+        Ok(Self { config, open: Mutex::new(Some(Open { engine, registered: HashMap::new() })) })
+    }
+
+    /// No Python code may run under this lock, and releasing memory can run some.
+    fn lock(&self) -> MutexGuard<'_, Option<Open>> {
+        self.open.lock().expect("no holder panics")
+    }
+
+    fn call<T, F>(&self, call: impl FnOnce(headrace::Client) -> F) -> PyResult<Call>
+    where
+        T: for<'py> IntoPyObject<'py> + Send + 'static,
+        F: Future<Output = headrace::Result<T>> + Send + 'static,
+    {
+        let engine = self.engine()?;
+        let call = call(engine.client.clone());
+        Ok(Call::new(engine, None, call))
+    }
+}
+
+#[pymethods]
+impl Client {
+    #[new]
+    fn new(
+        endpoint: Option<String>,
+        token: Option<String>,
+        transport: Option<&str>,
+        timeout: Option<Time>,
+        flows: Option<usize>,
+        zone: Option<String>,
+    ) -> PyResult<Self> {
+        let mut config = Config::from_env().map_err(raise)?;
+        config.endpoint = endpoint.unwrap_or(config.endpoint);
+        config.token = token.or(config.token);
+        config.transport = transport.map_or(Ok(config.transport), str::parse).map_err(raise)?;
+        config.timeout = timeout.map_or(config.timeout, |timeout| timeout.0);
+        config.flows = flows.unwrap_or(config.flows);
+        config.zone = zone.or(config.zone);
+        Self::with_config(config)
+    }
+
+    #[classmethod]
+    fn unpickle(_class: &Bound<'_, PyType>, state: &str) -> PyResult<Self> {
+        Self::with_config(from_json(state)?)
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, (String,))> {
+        Ok((py.get_type::<Self>().getattr("unpickle")?, (to_json(&self.config),)))
+    }
+
+    #[getter]
+    fn endpoint(&self) -> &str {
+        &self.config.endpoint
+    }
+
+    fn close(&self, py: Python<'_>) {
+        let open = self.lock().take();
+        if let Some(Open { engine, registered }) = open {
+            py.detach(|| drop(engine));
+            drop(registered);
+        }
+    }
+
+    fn allocate<'py>(&self, py: Python<'py>, size: Size) -> PyResult<Bound<'py, PyMemoryView>> {
+        let engine = self.engine()?;
+        let buffer = py.detach(|| engine.client.allocate(size.0 as usize));
+        Memory::new(buffer.map_err(|error| PyMemoryError::new_err(error.to_string()))?).into_view(py)
+    }
+
+    fn register(&self, buffer: &Bound<'_, PyAny>) -> PyResult<()> {
+        let memory = Memory::foreign(&self.engine()?.client, Export::writable(buffer)?)?;
+        if let (Some(memory), Some(open)) = (memory, self.lock().as_mut()) {
+            open.registered.insert(memory.addresses(), memory);
+        }
+        Ok(())
+    }
+
+    fn unregister(&self, buffer: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let addresses = Export::readable(buffer)?.addresses();
+        let memory = self.lock().as_mut().and_then(|open| open.registered.remove(&addresses));
+        Ok(memory.is_some())
+    }
+
+    /// Makes a bucket and returns its settings. In an immutable one a key always means the same bytes.
+    #[pyo3(signature = (name, *, immutable = false, quota = None, ttl = None, origin = None))]
+    fn create_bucket(
+        &self,
+        name: String,
+        immutable: bool,
+        quota: Option<Size>,
+        ttl: Option<Time>,
+        origin: Option<String>,
+    ) -> PyResult<Call> {
+        let quota_bytes = quota.map(|quota| quota.0);
+        let ttl_ms = ttl.map(|ttl| ttl.0.as_millis().try_into().unwrap_or(u64::MAX));
+        let settings = BucketInfo { name, immutable, quota_bytes, ttl_ms, origin, ..Default::default() };
+        self.call(|client| async move { client.create_bucket(settings).await.map(Plain) })
+    }
+
+    /// The settings of each bucket that the token has any right on.
+    fn list_buckets(&self) -> PyResult<Call> {
+        self.call(|client| async move { client.list_buckets().await.map(Plain) })
+    }
+
+    /// Removes a bucket and everything in it.
+    fn remove_bucket(&self, name: String) -> PyResult<Call> {
+        self.call(|client| async move { client.remove_bucket(&name).await.map(Plain) })
+    }
+
+    /// Makes a token with "read", "write" or "admin" by bucket name, where "*" is every bucket. Returns its secret.
+    fn create_token(&self, name: String, rights: HashMap<String, String>) -> PyResult<Call> {
+        let parse = |(bucket, right): (String, String)| {
+            let known = Right::from_str_name(&format!("RIGHT_{}", right.trim().to_uppercase()));
+            let known = known.filter(|known| *known != Right::None);
+            Ok((bucket, known.ok_or_else(|| invalid(format!("{right:?} is not a right; use read, write or admin")))?))
+        };
+        let rights: Vec<_> = rights.into_iter().map(parse).collect::<PyResult<_>>()?;
+        self.call(|client| async move {
+            let rights: Vec<_> = rights.iter().map(|(bucket, right)| (bucket.as_str(), *right)).collect();
+            client.create_token(&name, &rights).await
+        })
+    }
+
+    /// Each token's rights, by its name.
+    fn list_tokens(&self) -> PyResult<Call> {
+        let word = |right| format!("{:?}", Right::try_from(right).unwrap_or(Right::None)).to_lowercase();
+        let describe = move |TokenInfo { name, rights, .. }| {
+            (name, rights.into_iter().map(|(bucket, right)| (bucket, word(right))).collect::<BTreeMap<_, _>>())
+        };
+        self.call(|client| async move {
+            Ok(client.list_tokens().await?.into_iter().map(describe).collect::<BTreeMap<_, _>>())
+        })
+    }
+
+    /// Ends a token's access.
+    fn revoke_token(&self, name: String) -> PyResult<Call> {
+        self.call(|client| async move { client.revoke_token(&name).await.map(Plain) })
+    }
+
+    /// For each node: its `member` record, `address`, `status`, this client's `route` to it, and any `error`.
+    fn status(&self) -> PyResult<Call> {
+        let describe = |NodeReport { member, address, status, route, .. }| {
+            let error = status.as_ref().err().or(route.as_ref().err()).map(ToString::to_string);
+            let member = json!({
+                "id": member.id.to_string(), "name": member.name, "zone": member.zone, "state": member.state,
+            });
+            json!({ "member": member, "address": address, "status": status.ok(), "route": route.ok(), "error": error })
+        };
+        self.call(
+            |client| async move { Ok(Plain(client.status().await?.into_iter().map(describe).collect::<Vec<_>>())) },
+        )
+    }
+}
