@@ -63,6 +63,11 @@ impl Source {
         Self { range: 0..buffers.len(), memory: Memory::Buffers(buffers) }
     }
 
+    #[cfg(feature = "rdma")]
+    pub(crate) fn is_lent(&self) -> bool {
+        matches!(&self.memory, Memory::Buffers(buffers) if buffers.is_lent())
+    }
+
     /// Takes up to `len` bytes from the front.
     pub(crate) fn split_to(&mut self, len: usize) -> Self {
         let start = self.range.start;

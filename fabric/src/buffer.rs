@@ -4,7 +4,7 @@
 use std::{
     any::Any,
     fmt, io,
-    ops::{Deref, DerefMut, Range},
+    ops::{Deref, DerefMut},
     ptr::NonNull,
     slice,
     sync::Arc,
@@ -34,7 +34,8 @@ pub struct Buffer {
 enum Owner {
     Region(Region),
     Lease(Lease),
-    View { memory: Arc<Buffer>, _guard: Arc<dyn Any + Send + Sync> },
+    Lent(Region),
+    LentPart { memory: Arc<Buffer>, _guard: Arc<dyn Any + Send + Sync> },
 }
 
 // SAFETY: a buffer is the only way to its bytes, like a `Box<[u8]>`, and its owner is `Send + Sync`.
@@ -50,9 +51,9 @@ impl Buffer {
 
     pub fn region(&self) -> &Region {
         match &*self.owner {
-            Owner::Region(region) => region,
+            Owner::Region(region) | Owner::Lent(region) => region,
             Owner::Lease(lease) => lease.memory().region(),
-            Owner::View { memory, .. } => memory.region(),
+            Owner::LentPart { memory, .. } => memory.region(),
         }
     }
 
@@ -93,15 +94,27 @@ impl Buffer {
         self.start.addr().get()
     }
 
-    /// A buffer over part of `memory` that shares its registration, for a language whose programs slice memory
-    /// themselves. `guard` is dropped with the last part of it.
+    /// Memory that another language lends to one call, and waits for if it cancels that call. `guard` is dropped with
+    /// the last part of the buffer. If the range lies `within` registered memory, it shares that registration.
     ///
     /// # Safety
-    /// Nothing else may write to those addresses while the result is read, or touch them while it is written.
-    pub unsafe fn view(memory: Arc<Self>, addresses: Range<usize>, guard: Arc<dyn Any + Send + Sync>) -> Self {
-        assert!(memory.address() <= addresses.start && addresses.end <= memory.address() + memory.len);
-        let start = memory.start.with_addr(addresses.start.try_into().expect("it lies within the memory"));
-        Self { start, len: addresses.len(), owner: Arc::new(Owner::View { memory, _guard: guard }) }
+    /// As for [`Region::foreign`], with `guard` as the owner.
+    pub unsafe fn lent(
+        start: NonNull<u8>,
+        len: usize,
+        within: Option<Arc<Self>>,
+        guard: Arc<dyn Any + Send + Sync>,
+    ) -> Self {
+        let owner = match within {
+            Some(memory) => Owner::LentPart { memory, _guard: guard },
+            // SAFETY: the caller vouches for the range.
+            None => Owner::Lent(unsafe { Region::foreign(start, len, guard) }),
+        };
+        Self { start, len, owner: Arc::new(owner) }
+    }
+
+    pub fn is_lent(&self) -> bool {
+        matches!(*self.owner, Owner::Lent(_) | Owner::LentPart { .. })
     }
 
     /// # Safety

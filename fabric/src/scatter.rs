@@ -31,6 +31,11 @@ impl Scatter {
         self.pieces.iter().map(|piece| &piece.buffer)
     }
 
+    /// Whether any part is [lent](Buffer::lent).
+    pub fn is_lent(&self) -> bool {
+        self.buffers().any(Buffer::is_lent)
+    }
+
     pub fn into_buffers(self) -> impl Iterator<Item = Buffer> {
         self.pieces.into_iter().map(|piece| piece.buffer)
     }

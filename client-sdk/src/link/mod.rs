@@ -43,6 +43,15 @@ pub(crate) enum Body {
 }
 
 impl Body {
+    #[cfg(feature = "rdma")]
+    fn is_lent(&self) -> bool {
+        match self {
+            Self::Source { bytes, .. } => bytes.is_lent(),
+            Self::Target { buffers, .. } => buffers.as_ref().is_some_and(Scatter::is_lent),
+            Self::None => false,
+        }
+    }
+
     /// The payload that this call may move, as far as is known.
     fn load(&self) -> usize {
         match self {

@@ -196,7 +196,7 @@ impl Driver {
         Ok(())
     }
 
-    /// Nobody waits for a cancelled call, so it simply keeps its memory until the reply.
+    /// A cancelled call simply keeps its memory until the reply, unless that was lent and its owner waits for it.
     fn give_up(&mut self, context: &mut Context, now: Instant) -> Result<(), Ending> {
         for (id, call) in self.calls.poll(context, now)? {
             match id {
@@ -204,7 +204,7 @@ impl Driver {
                 _ => call.time_out(),
             }
         }
-        let awaited = self.given_up.values().filter(|(_, call)| !call.is_cancelled());
+        let awaited = self.given_up.values().filter(|(_, call)| !call.is_cancelled() || call.body.is_lent());
         if let Some(&until) = awaited.map(|(until, _)| until).min() {
             self.grace_timer.as_mut().reset(until);
             if self.grace_timer.as_mut().poll(context).is_ready() || until <= now {
