@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import itertools
 import weakref
@@ -29,7 +30,7 @@ class _Waiters:
 
     def _wake(self) -> None:
         for ticket in self.completions.drain():
-            future = self.futures.get(ticket)
+            future = self.futures.pop(ticket, None)
             if future is not None and not future.done():
                 future.set_result(None)
 
@@ -46,12 +47,17 @@ async def _run(call: _native.Call[T]) -> T:
         call.start(waiters.completions, ticket)
         await ended
         return call.wait()
-    except BaseException:
-        # This blocks for the moment that a link needs to let go. An await could itself be cancelled.
-        call.cancel()
+    except asyncio.CancelledError:
+        call.interrupt()
+        while ticket in waiters.futures:
+            ended = waiters.futures[ticket] = loop.create_future()
+            with contextlib.suppress(asyncio.CancelledError):
+                await ended
         raise
     finally:
-        del waiters.futures[ticket]
+        waiters.futures.pop(ticket, None)
+        # It blocks only if the coroutine is closed half way, when it can no longer await.
+        call.cancel()
 
 
 def _coroutine(

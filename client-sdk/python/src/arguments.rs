@@ -87,9 +87,7 @@ impl FromPyObject<'_, '_> for Size {
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         let size = match object.extract::<u64>() {
             Ok(size) => Some(size),
-            Err(_) if object.is_instance_of::<PyString>() => {
-                object.extract::<&str>()?.trim().parse::<bytesize::ByteSize>().ok().map(|size| size.0)
-            }
+            Err(_) if object.is_instance_of::<PyString>() => headrace::parse_size(object.extract()?).ok(),
             Err(error) if error.is_instance_of::<PyTypeError>(object.py()) => return Err(error),
             Err(_) => None,
         };

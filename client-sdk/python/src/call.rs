@@ -34,7 +34,7 @@ struct Finished {
 struct Running {
     finished: Progress,
     /// Dropping this cancels the call.
-    wanted: oneshot::Sender<()>,
+    wanted: Option<oneshot::Sender<()>>,
     engine: Arc<Engine>,
 }
 
@@ -71,7 +71,7 @@ impl Call {
             };
             Finished { outcome: Box::new(|py| result.map_err(raise)?.into_py_any(py)), _exports: exports }
         };
-        Self::from(Running { finished: Progress::Unstarted(Box::pin(finished)), wanted, engine })
+        Self::from(Running { finished: Progress::Unstarted(Box::pin(finished)), wanted: Some(wanted), engine })
     }
 
     fn take(&mut self) -> Option<Running> {
@@ -127,6 +127,12 @@ impl Call {
             running.finished = Progress::Started(receiver);
         }
         *self = running.into();
+        Ok(())
+    }
+
+    /// Asks a started call to end early.
+    fn interrupt(&mut self) -> PyResult<()> {
+        *self = Running { wanted: None, ..self.expect()? }.into();
         Ok(())
     }
 

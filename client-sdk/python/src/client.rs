@@ -119,7 +119,7 @@ impl Client {
     }
 
     fn register(&self, buffer: &Bound<'_, PyAny>) -> PyResult<()> {
-        let memory = Memory::foreign(&self.engine()?.client, Export::writable(buffer)?)?;
+        let memory = Memory::foreign(buffer.py(), &self.engine()?.client, Export::writable(buffer)?)?;
         if let (Some(memory), Some(open)) = (memory, self.lock().as_mut()) {
             open.registered.insert(memory.addresses(), memory);
         }
@@ -188,14 +188,17 @@ impl Client {
         self.call(|client| async move { client.revoke_token(&name).await.map(Plain) })
     }
 
-    /// For each node: its `member` record, `address`, `status`, this client's `route` to it, and any `error`.
+    /// For each node: its `member` record, `share` of partitions, `address`, `status`, this client's `route` to it, and any `error`.
     fn status(&self) -> PyResult<Call> {
-        let describe = |NodeReport { member, address, status, route, .. }| {
+        let describe = |NodeReport { member, share, address, status, route, .. }| {
             let error = status.as_ref().err().or(route.as_ref().err()).map(ToString::to_string);
             let member = json!({
                 "id": member.id.to_string(), "name": member.name, "zone": member.zone, "state": member.state,
             });
-            json!({ "member": member, "address": address, "status": status.ok(), "route": route.ok(), "error": error })
+            json!({
+                "member": member, "share": share, "address": address,
+                "status": status.ok(), "route": route.ok(), "error": error,
+            })
         };
         self.call(
             |client| async move { Ok(Plain(client.status().await?.into_iter().map(describe).collect::<Vec<_>>())) },

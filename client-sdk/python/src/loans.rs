@@ -3,7 +3,7 @@
 
 use std::{any::Any, ops::Range, sync::Arc};
 
-use headrace::{Buffer, Buffers, Region};
+use headrace::{Buffer, Buffers};
 use headrace_fabric::Scatter;
 use pyo3::{
     exceptions::PyMemoryError,
@@ -121,11 +121,6 @@ impl Loans {
         self.exports.push(export);
         // SAFETY: a call that has been polled keeps its exports until `returned`, and one that has not never touches
         // the memory. Destinations are writable and apart. As with `readinto`, the program keeps off them meanwhile.
-        unsafe {
-            match registered::containing(&addresses) {
-                Some(memory) => Buffer::view(memory, addresses, guard),
-                None => Region::foreign(start, addresses.len(), guard).into(),
-            }
-        }
+        unsafe { Buffer::lent(start, addresses.len(), registered::containing(&addresses), guard) }
     }
 }

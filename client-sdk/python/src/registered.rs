@@ -46,7 +46,7 @@ impl Memory {
     }
 
     /// Registers an object's memory, unless it already is.
-    pub fn foreign(client: &headrace::Client, export: Export) -> PyResult<Option<Self>> {
+    pub fn foreign(py: Python<'_>, client: &headrace::Client, export: Export) -> PyResult<Option<Self>> {
         let addresses = export.addresses();
         if addresses.is_empty() || containing(&addresses).is_some() {
             return Ok(None);
@@ -55,7 +55,10 @@ impl Memory {
             return Err(invalid("part of this memory is already registered; unregister that part first"));
         }
         // SAFETY: the export keeps the range valid, and it is only reached through views that calls are lent.
-        Ok(Some(Self::new(client.register(unsafe { Region::foreign(export.start(), addresses.len(), export) }))))
+        let region = unsafe { Region::foreign(export.start(), addresses.len(), export) };
+        // Pinning can take seconds, in which another thread may have registered the same memory.
+        let buffer = py.detach(|| client.register(region));
+        Ok(overlapping(&addresses).is_none().then(|| Self::new(buffer)))
     }
 
     pub fn addresses(&self) -> Range<usize> {
