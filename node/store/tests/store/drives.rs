@@ -6,7 +6,6 @@ use std::process::Command;
 use headrace_proto::{ClusterId, Head, Kind, NodeId, Version};
 use headrace_store::{DriveState, Drives, Identity, Store};
 
-use crate::eventually;
 use crate::rig::*;
 
 fn overwrite(path: &Path, offset: usize, bytes: &[u8]) {

@@ -1,7 +1,6 @@
 use headrace_proto::{BucketId, CHUNK_BYTES, Head, Kind, unix_ms};
 use headrace_store::{BucketPolicy, Change, ChunkState, WhenFull};
 
-use crate::eventually;
 use crate::rig::*;
 
 const CAPACITY: usize = 64 * MIB;

@@ -9,7 +9,6 @@ use futures::executor::block_on;
 use headrace_proto::{CHUNK_BYTES, Kind};
 use headrace_store::{Change, DriveState, Faults, HeadWrite, Io};
 
-use crate::eventually;
 use crate::rig::*;
 
 /// Switches for the index and for the first drive.

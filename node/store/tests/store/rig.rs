@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use futures::executor::block_on;
 use futures::future::try_join_all;
@@ -27,9 +28,9 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// Not started yet. Its folder is under `target`, since `/tmp` often lacks direct I/O.
+    /// Not started yet. Its folder is under `target`, since `/tmp` often lacks direct I/O; but the VM cannot write there.
     pub fn with_drives(sizes: &[usize]) -> Self {
-        let dir = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let dir = if in_vm() { TempDir::new() } else { TempDir::new_in(env!("CARGO_TARGET_TMPDIR")) }.unwrap();
         let blank = |(number, &size)| blank_drive(&dir.path().join(format!("drive-{number}")), size).unwrap();
         let config = Config::new(
             dir.path().join("data"),
@@ -86,6 +87,19 @@ impl Rig {
 impl Drop for Rig {
     fn drop(&mut self) {
         self.stop();
+    }
+}
+
+pub fn in_vm() -> bool {
+    std::env::var_os("HEADRACE_TEST_VM").is_some()
+}
+
+/// Waits for the store's own threads.
+pub fn eventually(what: &str, mut is_true: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !is_true() {
+        assert!(start.elapsed() < Duration::from_secs(120), "never happened: {what}");
+        std::thread::sleep(Duration::from_millis(10));
     }
 }
 
