@@ -75,12 +75,21 @@ pub struct Connection {
     /// How long one step, such as a lookup or a chunk, may take [env: HEADRACE_TIMEOUT] [default: 30s]
     #[arg(long, global = true, value_name = "DURATION", value_parser = units::parse_duration)]
     timeout: Option<Duration>,
-    /// The most TCP connections to one node [env: HEADRACE_FLOWS] [default: 4]
+    /// The most connections to one node [env: HEADRACE_FLOWS] [default: 4]
     #[arg(long, global = true, value_name = "N")]
     flows: Option<NonZeroUsize>,
     /// Read from replicas in this zone first [env: HEADRACE_ZONE]
     #[arg(long, global = true)]
     zone: Option<String>,
+    /// The RDMA NICs to use, as in mlx5_0,mlx5_1:2 [env: HEADRACE_RDMA_DEVICES] [default: all]
+    #[arg(long, global = true, value_name = "NAMES", hide_short_help = true)]
+    rdma_devices: Option<String>,
+    /// Overrides the choice of a NIC's address [env: HEADRACE_RDMA_GID_INDEX]
+    #[arg(long, global = true, value_name = "N", hide_short_help = true)]
+    rdma_gid_index: Option<u8>,
+    /// Four times the DSCP value [env: HEADRACE_RDMA_TRAFFIC_CLASS] [default: each node's]
+    #[arg(long, global = true, value_name = "N", hide_short_help = true)]
+    rdma_traffic_class: Option<u8>,
     /// Threads that drive the connections [default: one per four cores, from 1 to 8]
     #[arg(long, global = true, value_name = "N", env = "HEADRACE_THREADS")]
     threads: Option<NonZeroU8>,
@@ -95,6 +104,9 @@ impl Connection {
         config.timeout = self.timeout.unwrap_or(config.timeout);
         config.flows = self.flows.map_or(config.flows, Into::into);
         config.zone = self.zone.clone().or(config.zone);
+        config.rdma_devices = self.rdma_devices.clone().unwrap_or(config.rdma_devices);
+        config.rdma_gid_index = self.rdma_gid_index.or(config.rdma_gid_index);
+        config.rdma_traffic_class = self.rdma_traffic_class.or(config.rdma_traffic_class);
         Ok(Client::new(config)?)
     }
 

@@ -105,6 +105,10 @@ fn details(status: &NodeStatus) -> Vec<(&'static str, String)> {
     fields.extend(status.drives.iter().map(|drive| {
         ("drive", format!("{}: {}, {}", drive.path, drive.state, usage(drive.used_bytes, drive.capacity_bytes)))
     }));
+    fields.extend(status.nics.iter().map(|nic| {
+        let [written, read] = [nic.written_bytes, nic.read_bytes].map(units::size);
+        ("rdma", format!("{}: {written} written to clients, {read} read from them", nic.name))
+    }));
     fields.extend(status.buckets.iter().map(|bucket| {
         let objects = units::count(bucket.objects, "object");
         ("bucket", format!("{}: {objects}, {}", bucket.name, units::size(bucket.used_bytes)))
