@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use arc_swap::ArcSwapOption;
-use headrace_fabric::{Buffer, Region};
+use headrace_fabric::{Buffer, Pages, Region};
 use headrace_proto::{
     Error, Kind, Result,
     grpc::{BucketInfo, NicStatus},
@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
-    Bucket, Config,
+    Bucket, Config, Transport,
     buffers::FreshMemory,
     config::Address,
     control::{Credentials, after},
@@ -22,6 +22,7 @@ use crate::{
 
 /// How many buckets' ids a client remembers by name. Beyond that it forgets them all and asks again.
 const MAX_KNOWN_BUCKETS: usize = 4096;
+const HUGE_FROM_BYTES: usize = 2 << 20;
 
 /// A handle to a cluster. Clones share their connections, which are made on first use and belong to the Tokio
 /// runtime of that call. A forked child makes a client of its own.
@@ -81,10 +82,21 @@ impl Client {
         Bucket::new(self.clone(), buckets.entry(name.into()).or_insert_with(unknown).clone())
     }
 
-    /// Zeroed memory on huge pages that NICs write to directly. Allocate once, and
+    /// Zeroed memory on huge pages that NICs, and nodes on this host, write to directly. Allocate once, and
     /// [split](Buffer::split_to) it as needed.
+    ///
+    /// A forked child may read into it without disturbing anyone, but what the parent had in it is no snapshot.
     pub fn allocate(&self, len: usize) -> Result<Buffer> {
-        let region = Region::anonymous(len).and_then(|region| region.populate().map(|()| region));
+        let region = match self.config().transport {
+            Transport::Local => Region::shared(len).ok(),
+            // Where shared memory gets only small pages, it would slow the other transports.
+            Transport::Auto => {
+                Region::shared(len).ok().filter(|region| len < HUGE_FROM_BYTES || region.pages() != Pages::Small)
+            }
+            _ => None,
+        };
+        let region =
+            region.map_or_else(|| Region::anonymous(len).and_then(|region| region.populate().map(|()| region)), Ok);
         let region = region.map_err(|error| Error::new(Kind::Io, format!("cannot allocate {len} bytes: {error}")))?;
         Ok(self.register(region))
     }

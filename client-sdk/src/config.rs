@@ -43,6 +43,8 @@ pub enum Transport {
     #[default]
     Auto,
     Rdma,
+    /// Shared memory and a Unix socket, to a node on the same host and in the same network namespace.
+    Local,
     Tcp,
 }
 
@@ -51,8 +53,8 @@ impl FromStr for Transport {
 
     fn from_str(text: &str) -> Result<Self> {
         let named = |transport: &Self| transport.to_string().eq_ignore_ascii_case(text.trim());
-        let found = [Self::Auto, Self::Rdma, Self::Tcp].into_iter().find(named);
-        found.ok_or_else(|| Error::invalid(format!("{text:?} is not a transport; use auto, rdma or tcp")))
+        let found = [Self::Auto, Self::Rdma, Self::Local, Self::Tcp].into_iter().find(named);
+        found.ok_or_else(|| Error::invalid(format!("{text:?} is not a transport; use auto, rdma, local or tcp")))
     }
 }
 
@@ -61,6 +63,7 @@ impl fmt::Display for Transport {
         f.pad(match self {
             Self::Auto => "auto",
             Self::Rdma => "rdma",
+            Self::Local => "local",
             Self::Tcp => "tcp",
         })
     }

@@ -19,7 +19,7 @@ use crate::{
     client::Shared,
     config::Address,
     control::{self, Channel, after},
-    link::{Answer, Body, Link, SILENCE, rdma::Rails, tcp},
+    link::{Answer, Body, Link, SILENCE, local, rdma::Rails, tcp},
 };
 
 /// How long calls wait for a node that is down to restart or be replaced. After that they fail at once.
@@ -95,7 +95,11 @@ impl Node {
 
     /// Sends one request. `body` is back in place when this returns.
     pub async fn call(self: &Arc<Self>, request: Request, body: &mut Body, deadline: Instant) -> Result<Answer> {
-        let link = self.link(deadline).await?;
+        let ready = self.pick(&mut self.state.lock());
+        let link = match ready {
+            Some(link) => link,
+            None => Box::pin(self.link(deadline)).await?,
+        };
         link.call(request, body, deadline).await.map_err(|error| match error.kind() {
             Kind::TimedOut => control::timed_out(&self.address),
             _ => control::at(&self.address, error),
@@ -227,7 +231,7 @@ impl Node {
     /// Picks the transport.
     async fn open(&self) -> Result<(Link, Route)> {
         let reason = match self.shared.config.transport {
-            Transport::Tcp => "asked for".to_owned(),
+            Transport::Local | Transport::Tcp => "asked for".to_owned(),
             transport => match self.open_rdma().await.map_err(|error| control::at(&self.address, error))? {
                 Ok((link, path)) => return Ok((link, Route { transport: Transport::Rdma, reason: path })),
                 Err(error) if transport == Transport::Auto && !self.state.lock().is_on_rdma() => error.to_string(),
@@ -237,9 +241,10 @@ impl Node {
                 }
             },
         };
-        let opened = timeout_at(after(SILENCE), self.open_tcp()).await;
-        let link = opened.unwrap_or_else(|_| Err(Error::unavailable("it does not answer")));
-        Ok((link.map_err(|error| control::at(&self.address, error))?, Route { transport: Transport::Tcp, reason }))
+        let opened = timeout_at(after(SILENCE), self.open_stream()).await;
+        let opened = opened.unwrap_or_else(|_| Err(Error::unavailable("it does not answer")));
+        let (link, transport) = opened.map_err(|error| control::at(&self.address, error))?;
+        Ok((link, Route { transport, reason }))
     }
 
     /// The outer error is the node's; the inner one says why RDMA does not work.
@@ -256,11 +261,22 @@ impl Node {
         Ok(opened)
     }
 
-    async fn open_tcp(&self) -> Result<Link> {
+    async fn open_stream(&self) -> Result<(Link, Transport)> {
         let request = OpenSessionRequest { protocol_version: PROTOCOL_VERSION };
         let session = CacheClient::new(self.channel()).open_session(request).await?.into_inner();
         check_identity(self.id, &session.node)?;
-        tcp::connect(&self.address.host, &session, self.shared.fresh.clone()).await
+        let asked = self.shared.config.transport;
+        if asked != Transport::Tcp {
+            match local::connect(&session, self.shared.fresh.clone()).await {
+                Ok(link) => return Ok((link, Transport::Local)),
+                Err(error) if asked == Transport::Local => {
+                    let message = format!("cannot use the local transport to node {}: {error}", self.address);
+                    return Err(Error::new(error.kind(), message));
+                }
+                Err(error) => tracing::debug!(%error, "not using the local transport"),
+            }
+        }
+        Ok((tcp::connect(&self.address.host, &session, self.shared.fresh.clone()).await?, Transport::Tcp))
     }
 }
 

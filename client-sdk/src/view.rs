@@ -67,8 +67,8 @@ impl Views {
         if let Some(current) = self.current.get() {
             return Ok(current.borrow().clone());
         }
-        let start = Box::pin(self.current.get_or_try_init(|| self.start(shared)));
-        let current = timeout_at(deadline, start).await.map_err(|_| control::timed_out(&shared.seeds[0]))??;
+        let start = Box::pin(timeout_at(deadline, self.current.get_or_try_init(|| self.start(shared))));
+        let current = start.await.map_err(|_| control::timed_out(&shared.seeds[0]))??;
         Ok(current.borrow().clone())
     }
 

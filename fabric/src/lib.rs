@@ -4,6 +4,8 @@ mod buffer;
 mod pool;
 mod region;
 mod scatter;
+pub mod shared;
+pub mod socket;
 #[cfg(feature = "rdma")]
 pub mod verbs;
 

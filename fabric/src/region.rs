@@ -5,18 +5,17 @@ use std::{
     any::Any,
     fmt, io,
     ops::Range,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
     ptr::{self, NonNull},
+    sync::Arc,
 };
 
-use rustix::{
-    fs::{self, MemfdFlags, SealFlags},
-    mm::{self, Advice, MapFlags, ProtFlags},
-};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-const HUGE_PAGE_BYTES: usize = 2 << 20;
+use crate::shared::{self, SharedFile};
+
+pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 const GIANT_PAGE_BYTES: usize = 1 << 30;
-const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+pub(crate) const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// Memory at a fixed address. Its bytes are reached only through the [`Buffer`](crate::Buffer)s cut from it.
 pub struct Region {
@@ -29,7 +28,7 @@ pub struct Region {
 }
 
 enum Backing {
-    Mapping { mapped: Range<usize>, hugetlb_page_bytes: Option<usize>, file: Option<OwnedFd> },
+    Mapping { mapped: Range<usize>, hugetlb_page_bytes: Option<usize>, file: Option<Arc<SharedFile>> },
     Owner { _keeps_memory_alive: Box<dyn Any + Send + Sync> },
 }
 
@@ -80,17 +79,7 @@ impl Region {
         // SAFETY: the range lies in the new mapping, and the advice changes no contents.
         // A kernel without huge pages refuses it, which `pages` then reports.
         let _ = unsafe { mm::madvise(start, len, Advice::LinuxHugepage) };
-        Ok(Self::mapped(start, len, base.addr()..base.addr() + padded, None, None))
-    }
-
-    /// Zeroed memory that another process on this host can map through [`Self::file`], but never shrink.
-    pub fn sealed(len: usize) -> io::Result<Self> {
-        let file = fs::memfd_create("headrace", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        fs::ftruncate(&file, len as u64)?;
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        // SAFETY: the kernel picks the address, and the seals keep every page of the mapping backed.
-        let start = unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, &file, 0) }?;
-        Ok(Self::mapped(start, len, start.addr()..start.addr() + len, None, Some(file)))
+        Ok(Self::mapped(start, len, base.addr()..base.addr() + padded, None))
     }
 
     /// Memory that something else allocated, such as a tensor.
@@ -117,11 +106,17 @@ impl Region {
         self.start.addr().get()..self.start.addr().get() + self.len
     }
 
-    /// The memfd of a [sealed](Self::sealed) region.
-    pub fn file(&self) -> Option<BorrowedFd<'_>> {
+    pub(crate) fn shared_file(&self) -> Option<&Arc<SharedFile>> {
         match &self.backing {
-            Backing::Mapping { file, .. } => file.as_ref().map(AsFd::as_fd),
+            Backing::Mapping { file, .. } => file.as_ref(),
             Backing::Owner { .. } => None,
+        }
+    }
+
+    /// Records that the mapping is now of `file`, and that only its first `len` bytes were asked for.
+    pub(crate) fn share(&mut self, shared: Arc<SharedFile>, len: usize) {
+        if let Backing::Mapping { file, .. } = &mut self.backing {
+            (*file, self.len) = (Some(shared), len.min(self.len));
         }
     }
 
@@ -152,18 +147,12 @@ impl Region {
         let flags = MapFlags::PRIVATE | MapFlags::HUGETLB | size;
         // SAFETY: the kernel picks the address, so no memory in use is replaced.
         let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), padded, READ_WRITE, flags) }?;
-        Ok(Self::mapped(start, len, start.addr()..start.addr() + padded, Some(page_bytes), None))
+        Ok(Self::mapped(start, len, start.addr()..start.addr() + padded, Some(page_bytes)))
     }
 
-    fn mapped(
-        start: *mut libc::c_void,
-        len: usize,
-        mapped: Range<usize>,
-        hugetlb_page_bytes: Option<usize>,
-        file: Option<OwnedFd>,
-    ) -> Self {
+    fn mapped(start: *mut libc::c_void, len: usize, mapped: Range<usize>, hugetlb_page_bytes: Option<usize>) -> Self {
         let start = NonNull::new(start.cast()).expect("mmap never picks address 0");
-        Self::new(start, len, Backing::Mapping { mapped, hugetlb_page_bytes, file })
+        Self::new(start, len, Backing::Mapping { mapped, hugetlb_page_bytes, file: None })
     }
 
     fn new(start: NonNull<u8>, len: usize, backing: Backing) -> Self {
@@ -193,14 +182,15 @@ impl Drop for Region {
         // NICs let go of the memory before it is freed.
         #[cfg(feature = "rdma")]
         self.registrations.clear();
-        if let Backing::Mapping { mapped, .. } = &self.backing {
+        if let Backing::Mapping { mapped, file, .. } = &self.backing {
+            file.as_deref().inspect(|file| shared::forget(file));
             // SAFETY: every buffer holds its region, so none is left to reach the mapping.
             let _ = unsafe { mm::munmap(self.start.as_ptr().with_addr(mapped.start).cast(), mapped.len()) };
         }
     }
 }
 
-/// Sums `AnonHugePages` over the mappings in `smaps` that overlap `addresses`.
+/// Sums the huge pages over the mappings in `smaps` that overlap `addresses`.
 fn transparent_bytes(smaps: &str, addresses: Range<usize>) -> usize {
     let address = |hex| usize::from_str_radix(hex, 16).ok();
     let (mut overlaps, mut total) = (false, 0);
@@ -209,7 +199,7 @@ fn transparent_bytes(smaps: &str, addresses: Range<usize>) -> usize {
         let first = words.next().unwrap_or_default();
         if let Some((Some(start), Some(end))) = first.split_once('-').map(|(a, b)| (address(a), address(b))) {
             overlaps = start < addresses.end && addresses.start < end;
-        } else if overlaps && first == "AnonHugePages:" {
+        } else if overlaps && matches!(first, "AnonHugePages:" | "ShmemPmdMapped:") {
             total += words.next().and_then(|kib| kib.parse::<usize>().ok()).unwrap_or(0) << 10;
         }
     }
@@ -218,23 +208,11 @@ fn transparent_bytes(smaps: &str, addresses: Range<usize>) -> usize {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::FileExt;
-
     use super::*;
-    use crate::Buffer;
 
     #[test]
     fn only_overlapping_mappings_count_as_huge() {
         let smaps = "1000-2000 rw-p\nAnonHugePages: 4 kB\n2000-6000 rw-p\nRss: 16 kB\nAnonHugePages: 8 kB\n";
         assert_eq!(transparent_bytes(smaps, 0x2000..0x6000), 8 << 10);
-    }
-
-    #[test]
-    fn a_sealed_region_is_shared_and_cannot_shrink() {
-        let buffer = Buffer::from(Region::sealed(8192).unwrap());
-        let file = std::fs::File::from(buffer.region().file().unwrap().try_clone_to_owned().unwrap());
-        file.write_all_at(b"seen", 100).unwrap();
-        assert_eq!(&buffer[100..104], b"seen");
-        assert!(file.set_len(0).is_err());
     }
 }

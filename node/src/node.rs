@@ -3,7 +3,7 @@
 use std::{sync::atomic::AtomicUsize, time::Instant};
 
 use headrace::peer::Peers;
-use headrace_proto::{Error, NodeId, Result};
+use headrace_proto::{Error, NodeId, Result, grpc::Session};
 use headrace_ring::Workers;
 use headrace_store::Store;
 use tokio::sync::watch;
@@ -28,7 +28,8 @@ pub struct Node {
     pub root_token_hash: String,
     pub tickets: Tickets,
     pub rdma: Rdma,
-    pub data_port: u16,
+    /// What every session tells its client, but for the node and the ticket.
+    pub session_offer: Session,
     pub sessions: AtomicUsize,
     pub machine: Machine,
     pub started: Instant,

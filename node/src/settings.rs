@@ -44,6 +44,10 @@ pub struct Settings {
     #[arg(long, env = "HEADRACE_TRUSTED_NETWORK", value_parser = BoolishValueParser::new())]
     pub trusted_network: bool,
 
+    /// Serve clients on this host like any other, and not through shared memory
+    #[arg(long, env = "HEADRACE_NO_LOCAL", value_parser = BoolishValueParser::new())]
+    pub no_local: bool,
+
     /// The token with every right. A lone node without one makes its own and saves it for this user
     #[arg(long, env = "HEADRACE_TOKEN", hide_env_values = true)]
     pub token: Option<String>,

@@ -12,7 +12,7 @@ use headrace::{Client, Transport, peer::Peers};
 use headrace_fabric::Region;
 use headrace_proto::{
     ClusterId, NodeId,
-    grpc::hash_secret,
+    grpc::{Session, hash_secret},
     placement::{Member, MemberState},
 };
 use headrace_ring::Workers;
@@ -42,13 +42,14 @@ pub async fn run(settings: Settings) -> Result<()> {
     raise_limits();
     // Whatever may refuse comes before the first write to a drive.
     let (control_listener, data_listener) = listen(settings.listen).await?;
+    let (data_listeners, session_offer) = data::Listeners::new(data_listener, !settings.no_local)?;
     let address = control_listener.local_addr()?;
     let (retired, to_retire) = Retired::channel();
-    let node = Arc::new(build(&settings, retired, address, data_listener.local_addr()?.port()).await?);
+    let node = Arc::new(build(&settings, retired, address, session_offer).await?);
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
 
     let mut control = tokio::spawn(control::serve(node.clone(), control_listener));
-    tokio::spawn(data::accept(node.clone(), data_listener));
+    tokio::spawn(data::accept(node.clone(), data_listeners));
     tokio::spawn(sweeper::run(node.clone(), to_retire, settings.abandon_after.into()));
     node.machine.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let status = node.status(&access::Caller::Root);
@@ -73,7 +74,7 @@ pub async fn run(settings: Settings) -> Result<()> {
     Ok(())
 }
 
-async fn build(settings: &Settings, retired: Retired, address: SocketAddr, data_port: u16) -> Result<Node> {
+async fn build(settings: &Settings, retired: Retired, address: SocketAddr, session_offer: Session) -> Result<Node> {
     let token = access::root_token(settings.token.as_deref(), address)?;
     let drives = settings.drives()?;
     let mut numa_nodes: Vec<_> = match &drives {
@@ -118,7 +119,7 @@ async fn build(settings: &Settings, retired: Retired, address: SocketAddr, data_
         root_token_hash: hash_secret(&token),
         tickets: Default::default(),
         rdma,
-        data_port,
+        session_offer,
         sessions: 0.into(),
         machine,
         started: Instant::now(),

@@ -35,6 +35,13 @@ pub enum Frame {
     Alive,
     /// The node's last frame. It has not started, and never will start, any request that it has not answered.
     Goodbye(Error),
+    /// On a Unix socket: names the next memfd that the client has passed.
+    Attach {
+        region: u32,
+    },
+    Detach {
+        region: u32,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -93,6 +100,8 @@ pub enum Payload {
     Inline,
     /// In the client's registered memory. With `may_pull`, the node may answer a read with [`Delivery::Resident`].
     Remote { pieces: SmallVec<[Remote; 1]>, may_pull: bool },
+    /// A read's payload from byte `skip` on may go to these attached pages. What does not, goes inline.
+    Shared { skip: u32, pages: Remote },
 }
 
 /// A range of registered memory on the other side.
@@ -122,7 +131,7 @@ pub enum Reply {
 pub enum Delivery {
     None,
     Inline,
-    /// The node has written this many bytes to the request's pieces.
+    /// The node has written this many bytes to the request's pieces or pages.
     Pushed(u32),
     /// The client pulls them from the memory tier. The slot may be reused at any time, which fails the sums.
     Resident(Remote),

@@ -1,6 +1,7 @@
 //! The calls on one link, from submission to outcome, whatever the transport.
 
 use std::{
+    ops::Range,
     pin::Pin,
     sync::{
         Arc,
@@ -13,7 +14,7 @@ use std::{
 use headrace_proto::{
     Error, Kind, Result,
     connection::Connection,
-    frame::{Frame, Request},
+    frame::{Frame, Payload, Request},
 };
 use tokio::{
     sync::{mpsc, oneshot},
@@ -38,12 +39,26 @@ pub(super) struct Call {
     writes_head: bool,
     deadline: Instant,
     pub body: Body,
+    /// The part of the target that a node on this host may write to. Only its reply or its goodbye ends that.
+    pub exposed: Option<Range<usize>>,
     done: oneshot::Sender<(Body, Result<Answer>)>,
 }
 
 impl Call {
     pub fn new(request: Request, body: Body, deadline: Instant, done: oneshot::Sender<(Body, Result<Answer>)>) -> Self {
-        Self { writes_head: request.operation.writes_head(), request: Some(request), deadline, body, done }
+        Self {
+            writes_head: request.operation.writes_head(),
+            request: Some(request),
+            deadline,
+            body,
+            exposed: None,
+            done,
+        }
+    }
+
+    pub fn expose(&mut self, payload: Payload, pages: Range<usize>) {
+        self.request.as_mut().expect("the call has not been sent").payload = payload;
+        self.exposed = Some(pages);
     }
 
     /// The frame to send, once.
@@ -53,8 +68,12 @@ impl Call {
         Frame::Request { id, request }
     }
 
-    /// Hands the memory back. No transfer may be able to reach it any more.
-    pub fn end(self, result: Result<Answer>) {
+    /// Hands the memory back. No transfer may be able to reach it any more, except through exposed pages.
+    pub fn end(mut self, result: Result<Answer>) {
+        if let (Some(exposed), Body::Target { buffers: Some(buffers), .. }) = (self.exposed, &mut self.body) {
+            let pages = buffers.slices_mut(exposed.start).next().expect("the pages are in the target");
+            headrace_fabric::shared::retire(&mut pages[..exposed.len()]);
+        }
         let _ = self.done.send((self.body, result));
     }
 
@@ -126,8 +145,10 @@ impl Calls {
                 Message::Cancelled => cancelled = true,
             }
         }
+        // Waiting for the reply costs a caller that has left nothing, and saves its pages from being retired.
+        let unwanted = |call: &Call| call.is_cancelled() && call.exposed.is_none();
         let due = self.connection.next_deadline().is_some_and(|deadline| deadline <= now.into());
-        Ok(if due || cancelled { self.connection.give_up(now.into(), Call::is_cancelled) } else { Vec::new() })
+        Ok(if due || cancelled { self.connection.give_up(now.into(), unwanted) } else { Vec::new() })
     }
 
     /// Arranges a wake-up for the next deadline. Call this last before waiting.
@@ -153,7 +174,8 @@ impl Calls {
                 self.connection.submit(call.deadline.into(), call);
             }
         }
-        for (id, call) in self.connection.give_up(Instant::now().into(), |_| true) {
+        for (id, mut call) in self.connection.give_up(Instant::now().into(), |_| true) {
+            call.exposed.take_if(|_| matches!(ending, Ending::Goodbye(_)));
             let error = match &ending {
                 Ending::Goodbye(error) => error.clone(),
                 Ending::Broken(error) if id.is_some() && call.writes_head => Error::new(

@@ -2,8 +2,10 @@
 //! answers. [`Calls`] is the part of a driver that every transport shares.
 
 mod calls;
+pub(crate) mod local;
 #[cfg_attr(not(feature = "rdma"), path = "no_rdma.rs")]
 pub(crate) mod rdma;
+mod stream;
 pub(crate) mod tcp;
 
 use std::{
@@ -105,7 +107,7 @@ impl Link {
     /// `body` is back in place, and out of every transfer's reach, when this returns.
     pub async fn call(&self, request: Request, body: &mut Body, deadline: Instant) -> Result<Answer> {
         match &self.0.staging {
-            Some(staging) => staging.call(self, request, body, deadline).await,
+            Some(staging) => Box::pin(staging.call(self, request, body, deadline)).await,
             None => self.send(request, body, deadline).await,
         }
     }

@@ -84,6 +84,9 @@ impl Nic {
     /// The local and the remote key.
     pub(super) fn keys(&self, bytes: &[u8]) -> Option<(u32, u32)> {
         let start = bytes.as_ptr().addr();
+        if crate::shared::is_retired(&(start..start + bytes.len())) {
+            return None;
+        }
         let ranges = self.registered.ranges.read();
         let (&(_, end, local), &remote) = ranges.range(..=(start, usize::MAX, u32::MAX)).next_back()?;
         (start + bytes.len() <= end).then_some((local, remote))

@@ -1,4 +1,4 @@
-//! A lone node over TCP.
+//! A lone node over TCP, and over the same-host transport.
 
 mod access;
 mod crashes;
@@ -7,6 +7,7 @@ mod eviction;
 mod frames;
 mod resources;
 mod startup;
+mod transports;
 
 use headrace::Bucket;
 use headrace_integration_tests::{Content, KIB, Node, create_bucket};
@@ -15,6 +16,13 @@ mod behaviour {
     use headrace_integration_tests::{Node, behaviour_suite};
 
     behaviour_suite!(Node::spec().flag("--capacity", "1GiB").start().into());
+}
+
+mod behaviour_on_the_same_host {
+    use headrace::Transport;
+    use headrace_integration_tests::{Node, Target, behaviour_suite};
+
+    behaviour_suite!(Target::from(Node::spec().flag("--capacity", "1GiB").start()).over(Transport::Local));
 }
 
 /// What [`stock`] stores under the key `kept`.

@@ -3,22 +3,28 @@
 
 use std::{
     any::Any,
-    cell::RefCell,
+    cell::{Cell, RefCell},
     io,
+    marker::PhantomData,
     ops::Range,
     os::fd::AsRawFd,
     pin::Pin,
+    rc::Rc,
     task::{Context, Poll, Waker},
 };
 
-use io_uring::{EnterFlags, IoUring, opcode, squeue};
+use bytes::Bytes;
+use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 use slab::Slab;
+use tokio::sync::oneshot;
+
+use crate::fixed::{FixedBuffers, register_arena};
 
 const ENTRIES: u32 = 1024;
-/// The kernel's limit on one fixed buffer.
-const FIXED_BUFFER_BYTES: usize = 1 << 30;
 /// The tag of a cancellation, whose own result nobody wants.
 const UNTRACKED: u64 = u64::MAX;
+/// Set in the tags of zero-copy sends.
+const LENT: u64 = 1 << 62;
 
 thread_local! {
     static DRIVER: RefCell<Option<Driver>> = const { RefCell::new(None) };
@@ -27,8 +33,8 @@ thread_local! {
 pub(crate) struct Driver {
     ring: IoUring,
     operations: Slab<State>,
-    /// The addresses that are registered as fixed buffers; empty if none are.
-    fixed: Range<usize>,
+    lent: Slab<Lent>,
+    fixed: FixedBuffers,
 }
 
 enum State {
@@ -37,13 +43,32 @@ enum State {
     Abandoned { _in_use_by_the_kernel: Box<dyn Any> },
 }
 
-/// Registers `arena` with `ring`, in as few fixed buffers as the kernel allows.
-pub(crate) fn register(ring: &IoUring, arena: &Range<usize>) -> io::Result<()> {
-    let buffer =
-        |start: usize| libc::iovec { iov_base: start as _, iov_len: FIXED_BUFFER_BYTES.min(arena.end - start) };
-    let buffers: Vec<_> = arena.clone().step_by(FIXED_BUFFER_BYTES).map(buffer).collect();
-    // SAFETY: registering only pins pages. Each fixed operation owns the part that it names.
-    unsafe { ring.submitter().register_buffers(&buffers) }
+/// Bytes that the network stack reads in place until it says that it has finished.
+struct Lent {
+    _bytes: Bytes,
+    sent: Option<oneshot::Sender<i32>>,
+    copied: Rc<Cell<bool>>,
+}
+
+/// Keeps more addresses registered as fixed buffers of this worker's ring, as far as limits allow. They must stay
+/// mapped until this is dropped.
+pub struct Registered(Range<usize>, PhantomData<*const ()>);
+
+impl Registered {
+    pub fn new(addresses: Range<usize>) -> Self {
+        Driver::with(|driver| driver.fixed.add(&driver.ring, &addresses));
+        Self(addresses, PhantomData)
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        Driver::with(|driver| {
+            // Queued entries name their slots by number.
+            driver.enter(false);
+            driver.fixed.remove(&driver.ring, &self.0);
+        });
+    }
 }
 
 impl Driver {
@@ -59,9 +84,9 @@ impl Driver {
             .or_else(|_| IoUring::new(ENTRIES))?;
         // A clone is not charged to the memlock limit again, but needs Linux 6.12.
         let registered =
-            ring.submitter().register_buffers_clone(template.as_raw_fd()).or_else(|_| register(&ring, &arena));
-        let fixed = if registered.is_ok() { arena } else { 0..0 };
-        DRIVER.set(Some(Self { ring, operations: Slab::new(), fixed }));
+            ring.submitter().register_buffers_clone(template.as_raw_fd()).or_else(|_| register_arena(&ring, &arena));
+        let fixed = if registered.is_ok() { FixedBuffers::of_arena(&arena) } else { FixedBuffers::default() };
+        DRIVER.set(Some(Self { ring, operations: Slab::new(), lent: Slab::new(), fixed }));
         Ok(registered.err())
     }
 
@@ -80,10 +105,24 @@ impl Driver {
 
     /// The fixed buffer that holds all of `bytes`.
     pub(crate) fn fixed_index(bytes: &[u8]) -> Option<u16> {
-        let fixed = Self::with(|driver| driver.fixed.clone());
-        let index = |address| fixed.contains(&address).then(|| ((address - fixed.start) / FIXED_BUFFER_BYTES) as u16);
-        let first = bytes.as_ptr().addr();
-        index(first).filter(|&found| index(first + bytes.len().saturating_sub(1)) == Some(found))
+        Self::with(|driver| driver.fixed.find(bytes))
+    }
+
+    /// Starts a zero-copy send of `bytes`, and returns where its result will arrive. `copied` is set later if the
+    /// kernel copied them after all.
+    ///
+    /// # Safety
+    /// `entry` names no memory but `bytes`.
+    pub(crate) unsafe fn lend(entry: squeue::Entry, bytes: Bytes, copied: Rc<Cell<bool>>) -> oneshot::Receiver<i32> {
+        let (sent, result) = oneshot::channel();
+        Self::with(|driver| {
+            let key = driver.lent.insert(Lent { _bytes: bytes, sent: Some(sent), copied });
+            // SAFETY: the table keeps the bytes until the last completion.
+            unsafe { driver.push(&entry.user_data(LENT | key as u64)) };
+            // The caller may close its socket at any time from now on.
+            driver.enter(false);
+        });
+        result
     }
 
     /// Submits what is queued and wakes the tasks whose operations finished. Returns whether any did.
@@ -119,7 +158,17 @@ impl Driver {
 
     fn complete_one(&mut self) -> Option<State> {
         let completion = self.ring.completion().find(|completion| completion.user_data() != UNTRACKED)?;
-        let key = completion.user_data() as usize;
+        let key = (completion.user_data() & !LENT) as usize;
+        if completion.user_data() & LENT != 0 {
+            let lent = &mut self.lent[key];
+            match lent.sent.take() {
+                Some(sent) => _ = sent.send(completion.result()),
+                // The sign bit of the second completion is `IORING_NOTIF_USAGE_ZC_COPIED`.
+                None => lent.copied.set(lent.copied.get() || completion.result() < 0),
+            }
+            let finished = (!cqueue::more(completion.flags())).then(|| self.lent.remove(key));
+            return Some(State::Abandoned { _in_use_by_the_kernel: Box::new(finished) });
+        }
         Some(match &mut self.operations[key] {
             State::Abandoned { .. } => self.operations.remove(key),
             state => std::mem::replace(state, State::Finished(completion.result())),
@@ -136,11 +185,15 @@ impl Driver {
     }
 }
 
+pub(crate) fn count(result: i32) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))
+}
+
 /// An operation in flight, with the memory `T` that the kernel uses for it.
 pub(crate) struct Operation<T: 'static> {
     key: usize,
     memory: Option<T>,
-    _stays_on_its_thread: std::marker::PhantomData<*const ()>,
+    _stays_on_its_thread: PhantomData<*const ()>,
 }
 
 impl<T> Unpin for Operation<T> {}
@@ -155,7 +208,7 @@ impl<T> Operation<T> {
             unsafe { driver.push(&entry.user_data(key as u64)) };
             key
         });
-        Self { key, memory: Some(memory), _stays_on_its_thread: std::marker::PhantomData }
+        Self { key, memory: Some(memory), _stays_on_its_thread: PhantomData }
     }
 }
 
@@ -176,8 +229,7 @@ impl<T> Future for Operation<T> {
                 Poll::Pending
             }
         }));
-        let result = usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result));
-        Poll::Ready((self.memory.take().expect("checked above"), result))
+        Poll::Ready((self.memory.take().expect("checked above"), count(result)))
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
-    task::Poll,
+    task::{Poll, Waker},
     time::{Duration, Instant},
 };
 
@@ -28,6 +28,7 @@ const POLL_FOR: Duration = Duration::from_micros(50);
 
 thread_local! {
     static READY: RefCell<VecDeque<Runnable>> = const { RefCell::new(VecDeque::new()) };
+    static AFTER_TURN: RefCell<Vec<Waker>> = const { RefCell::new(Vec::new()) };
     static MAILBOX: OnceCell<Arc<Mailbox>> = const { OnceCell::new() };
 }
 
@@ -87,13 +88,18 @@ pub fn spawn<F: Future + 'static>(future: F) -> Task<F::Output> {
 
 /// Lets the tasks that are ready run first.
 pub async fn yield_now() {
-    let mut yielded = false;
+    pause(|waker| waker.wake_by_ref()).await;
+}
+
+/// Also lets the ring start what those tasks have queued.
+pub async fn yield_to_ring() {
+    pause(|waker| AFTER_TURN.with_borrow_mut(|wakers| wakers.push(waker.clone()))).await;
+}
+
+async fn pause(resume: impl FnOnce(&Waker)) {
+    let mut resume = Some(resume);
     std::future::poll_fn(|context| {
-        if std::mem::replace(&mut yielded, true) {
-            return Poll::Ready(());
-        }
-        context.waker().wake_by_ref();
-        Poll::Pending
+        resume.take().map(|resume| resume(context.waker())).map_or(Poll::Ready(()), |()| Poll::Pending)
     })
     .await;
 }
@@ -105,7 +111,9 @@ pub(crate) fn run(mailbox: Arc<Mailbox>) {
     let mut poll_first = false;
     while read_letters(&mailbox) {
         let drained = run_ready();
-        if Driver::turn(false) || !drained {
+        let completed = Driver::turn(false);
+        let resumed = AFTER_TURN.with_borrow_mut(|wakers| wakers.drain(..).map(Waker::wake).count());
+        if completed || resumed > 0 || !drained {
             continue;
         }
         let idle_since = Instant::now();
@@ -120,7 +128,7 @@ pub(crate) fn run(mailbox: Arc<Mailbox>) {
     drop(bell);
     while !run_ready() {}
     Driver::uninstall();
-    std::mem::forget(READY.take());
+    std::mem::forget((READY.take(), AFTER_TURN.take()));
 }
 
 /// Returns false once told to stop.

@@ -6,9 +6,11 @@
 
 mod driver;
 mod executor;
+mod fixed;
 mod ops;
 mod workers;
 
-pub use executor::{Task, spawn, yield_now};
-pub use ops::{read_at, readable, recv, send, sleep, sync_data, write_at};
+pub use driver::Registered;
+pub use executor::{Task, spawn, yield_now, yield_to_ring};
+pub use ops::{ZeroCopy, read_at, readable, recv, recv_with_file, send, sleep, sync_data, write_at};
 pub use workers::{StartError, Workers};

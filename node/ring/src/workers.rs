@@ -16,8 +16,9 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use tokio::sync::{Semaphore, oneshot};
 
 use crate::{
-    driver::{self, Driver},
+    driver::Driver,
     executor::{self, Letter, Mailbox, spawn},
+    fixed,
 };
 
 /// How many [`Workers::run`] calls may be under way. Further callers wait.
@@ -53,7 +54,7 @@ impl Workers {
     pub fn start(cpus: &[Option<usize>], arena: Range<usize>) -> Result<Self, StartError> {
         let template = Arc::new(probed_ring()?);
         // If this fails, so does each worker's own attempt, which gives the reason.
-        let _ = driver::register(&template, &arena);
+        let _ = fixed::register_arena(&template, &arena);
         let running = Arc::new(Semaphore::new(MAX_RUNNING));
         let mut shared = Shared { mailboxes: Vec::new(), next: 0.into(), running, unregistered: None };
         for (number, &cpu) in cpus.iter().enumerate() {

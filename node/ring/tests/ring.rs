@@ -1,13 +1,14 @@
 //! The ring against plain blocking I/O, and what happens to a buffer whose future is dropped.
 
 use std::{
-    io::Write,
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
     os::unix::{fs::FileExt, net::UnixStream},
     time::Duration,
 };
 
 use headrace_fabric::{Buffer, Pool, Region};
-use headrace_ring::{Workers, read_at, recv, sleep, spawn, sync_data, write_at, yield_now};
+use headrace_ring::{Workers, ZeroCopy, read_at, recv, sleep, spawn, sync_data, write_at, yield_now};
 
 fn start() -> (Workers, Pool) {
     let arena = Region::arena(2 << 20, &[]).unwrap();
@@ -57,6 +58,29 @@ async fn a_dropped_receive_frees_its_buffer_only_after_it_is_cancelled() {
         sender.write_all(b"late").unwrap();
         let (buffer, count) = recv(&receiver, buffer, 8..12).await;
         assert_eq!((count.unwrap(), &buffer[..12]), (4, &b"\0\0\0\0\0\0\0\0late"[..]));
+    };
+    workers.run(check).await;
+}
+
+#[tokio::test]
+async fn zero_copy_sends_the_bytes_and_stops_where_the_kernel_copies() {
+    let (workers, pool) = start();
+    let check = || async move {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let sender = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let mut payload = pool.lease(8192).await;
+        payload.fill(7);
+        let (payload, zero_copy) = (payload.freeze(), ZeroCopy::default());
+        assert!(zero_copy.takes(&payload) && !zero_copy.takes(&[7; 8]));
+        assert_eq!(zero_copy.send(&sender, payload.clone()).await.unwrap(), 8192);
+
+        let mut received = [0; 8192];
+        listener.accept().unwrap().0.read_exact(&mut received).unwrap();
+        assert_eq!(received, [7; 8192]);
+        while zero_copy.is_lending() {
+            sleep(Duration::from_millis(1)).await;
+        }
+        assert!(!zero_copy.takes(&payload), "loopback always copies");
     };
     workers.run(check).await;
 }

@@ -5,7 +5,6 @@ use std::net::Ipv4Addr;
 use futures::{StreamExt, future::join_all, stream::BoxStream};
 use headrace_proto::{
     BucketId, Error, PROTOCOL_VERSION, check_key,
-    connection::WINDOW,
     grpc::{
         BucketInfo, BucketName, ConnectRdmaRequest, EncodedMap, ListNicsRequest, ListReply, ListRequest, LookupReply,
         LookupRequest, MAX_LOOKUP_KEYS, NicOffer, OpenSessionRequest, RdmaLink, Right, Session, WatchMapRequest,
@@ -24,8 +23,7 @@ impl Cache for Service {
         check_protocol(protocol_version)?;
         let node = &self.0;
         let ticket = node.tickets.issue(caller)?.to_string();
-        Ok(Session { node: node.id.to_string(), ticket, data_port: node.data_port.into(), window: WINDOW as u32 }
-            .into())
+        Ok(Session { node: node.id.to_string(), ticket, ..node.session_offer.clone() }.into())
     }
 
     async fn list_nics(&self, request: Request<ListNicsRequest>) -> Result<Response<NicOffer>> {

@@ -2,11 +2,13 @@
 //! [`Session::reserve`] gives it, and pushes the blocks that [`Session::serve`] returns.
 
 use std::{
+    cell::Cell,
     ops::Range,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
+use headrace_fabric::Buffer;
 use headrace_proto::{
     BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES, ChunkId, Error, Head, Kind, MAX_CHUNKS, Partition, Result, Span,
     Version, check_key, check_size,
@@ -91,6 +93,8 @@ pub struct Session {
 pub struct Job {
     pub request: Request,
     deadline: Instant,
+    /// The client's own memory, for the drive to read into.
+    pub target: Cell<Option<Buffer>>,
 }
 
 /// The memory for a write's payload, which the transport puts in `incoming.buffer[incoming.payload]`.
@@ -112,7 +116,11 @@ pub enum Served {
 
 impl Job {
     pub fn new(request: Request) -> Self {
-        Self { deadline: Instant::now() + Duration::from_millis(request.timeout_ms.into()), request }
+        Self {
+            deadline: Instant::now() + Duration::from_millis(request.timeout_ms.into()),
+            request,
+            target: Cell::new(None),
+        }
     }
 
     fn chunk(&self, version: Version, index: u32) -> ChunkId<'_> {
@@ -168,7 +176,7 @@ impl Session {
             Operation::Probe { version, index, damaged } => {
                 if damaged {
                     let _share = self.take_share(&job, CHUNK_BYTES).await?;
-                    store.check(job.chunk(version, index)).await?;
+                    Box::pin(store.check(job.chunk(version, index))).await?;
                 }
                 let held = store.has_chunk(job.chunk(version, index));
                 return Ok(Served::Reply(if held {
@@ -179,7 +187,7 @@ impl Session {
             }
             Operation::Write { version, index } => {
                 let upload = upload.ok_or_else(|| Error::invalid("a write needs payload"))?;
-                store.write(job.chunk(version, index), &upload.sums, upload.incoming, false).await?;
+                Box::pin(store.write(job.chunk(version, index), &upload.sums, upload.incoming, false)).await?;
                 true
             }
             Operation::Put { version, size, checksum, ttl_ms, if_absent } => {
@@ -248,7 +256,11 @@ impl Session {
             return Err(Error::invalid("the blocks are not within a chunk"));
         }
         let share = self.take_share(job, blocks.len() * BLOCK_BYTES).await?;
-        Ok(self.node.store.read(chunk, blocks).await?.map(|blocks| Served::Blocks { head, blocks, share }))
+        let blocks = match job.target.take() {
+            Some(target) => Box::pin(self.node.store.read_into(chunk, blocks, target)).await.1,
+            None => self.node.store.read(chunk, blocks).await,
+        };
+        Ok(blocks?.map(|blocks| Served::Blocks { head, blocks, share }))
     }
 
     async fn put(

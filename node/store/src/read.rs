@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use headrace_fabric::Buffer;
 use headrace_proto::checksum::{self, SUM_BYTES};
-use headrace_proto::{ChunkId, Error, Kind, Result};
+use headrace_proto::{ChunkId, Result};
 
 use crate::fetch::{Fetched, Memory};
 use crate::index::{ChunkTags, Entry, HOT_HEAT, Loss, Place};
@@ -16,6 +16,8 @@ use crate::tier::Lookup;
 use crate::{OwnedChunkId, Store, error};
 
 const DIRECT_READS_PER_COPY: u8 = 64;
+/// Below this, the second read that fetches the sums costs more than the copy that it saves.
+const MIN_DIRECT_BYTES: usize = 64 << 10;
 
 /// Consecutive blocks of a chunk, with their checksums.
 #[derive(Clone, Debug, Default)]
@@ -25,13 +27,8 @@ pub struct Blocks {
     pub sums: Bytes,
     /// Whether `data` stays in the memory tier for now, so that a client may pull it by address.
     pub resident: bool,
-}
-
-/// What [`Store::read_into`] put in the caller's memory.
-#[derive(Debug)]
-pub struct Landed {
-    pub len: usize,
-    pub sums: Bytes,
+    /// How many bytes come before `data`, and went straight to the target of [`Store::read_into`].
+    pub placed: usize,
 }
 
 impl Blocks {
@@ -39,7 +36,7 @@ impl Blocks {
     pub(crate) fn slice(&self, blocks: &Range<usize>) -> Self {
         let (payload, _) = record::locate(self.data.len(), blocks);
         let sums = self.sums.slice(blocks.start * SUM_BYTES..blocks.end * SUM_BYTES);
-        Self { data: self.data.slice(payload), sums, resident: self.resident }
+        Self { data: self.data.slice(payload), sums, ..*self }
     }
 }
 
@@ -76,46 +73,33 @@ impl Store {
         self.shared().read(id, found).await
     }
 
-    /// Like [`read`](Self::read), but the payload lands at the start of `target`, and nothing else of it is written.
-    /// If that starts on a page, the drive fills it directly; packed chunks, the last partial page and memory-tier
-    /// hits are copied. Runs on a worker.
+    /// Like [`read`](Self::read), but the drive may put the payload's whole pages straight at the start of `target`,
+    /// as [`Blocks::placed`] says. Nothing else of `target` is written, so it never holds a neighbour's bytes.
     pub async fn read_into(
         &self,
         id: ChunkId<'_>,
         blocks: Range<u32>,
-        mut target: Buffer,
-    ) -> (Buffer, Result<Option<Landed>>) {
+        target: Buffer,
+    ) -> (Buffer, Result<Option<Blocks>>) {
         let shared = self.shared();
         let found = match shared.find(id, blocks) {
             Ok(Some(found)) => found,
             other => return (target, other.map(|_| None)),
         };
         let len = record::locate(found.entry.chunk_len(), &found.blocks).0.len();
-        if target.len() < len {
-            return (target, Err(Error::new(Kind::BufferTooSmall, format!("the blocks take {len} bytes"))));
+        let placed = len - len % PAGE_BYTES;
+        let fits = (MIN_DIRECT_BYTES..=target.len()).contains(&placed) && target.address().is_multiple_of(PAGE_BYTES);
+        if !(fits && found.suits_direct(shared)) {
+            return (target, shared.read(id, found).await);
         }
-        let (direct_len, read) = if found.suits_direct(shared) && target.address().is_multiple_of(PAGE_BYTES) && len > 0
-        {
-            shared.counters.tier_misses.add(1);
-            let (shared, id) = (shared.clone(), id.into());
-            let read;
-            (target, read) = detached(async move {
-                let mut target = Some(target);
-                let read = shared.fetch_or_drop(id, &found, Memory::Direct(&mut target)).await;
-                (target.expect("a fetch puts it back"), read)
-            })
-            .await;
-            (len - len % PAGE_BYTES, read)
-        } else {
-            (0, shared.read(id, found).await)
-        };
-        let land = |rest: Blocks| {
-            target[direct_len..len].copy_from_slice(&rest.data);
-            // A copy, which frees the memory that they were read into.
-            Landed { len, sums: Bytes::copy_from_slice(&rest.sums) }
-        };
-        let landed = read.map(|rest| rest.map(land));
-        (target, landed)
+        shared.counters.tier_misses.add(1);
+        let (shared, id) = (shared.clone(), id.into());
+        detached(async move {
+            let mut target = Some(target);
+            let read = shared.fetch_or_drop(id, &found, Memory::Direct(&mut target)).await;
+            (target.expect("a fetch puts it back"), read.map(|rest| rest.map(|rest| Blocks { placed, ..rest })))
+        })
+        .await
     }
 
     /// Verifies this node's copies of a chunk after a reader saw a mismatch, and drops those that are bad. Runs on a

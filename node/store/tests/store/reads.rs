@@ -101,6 +101,7 @@ fn a_read_into_the_callers_memory_writes_only_the_payload() {
         let filler = client.put_many(BUCKET, "filler", 200, 65 * KIB).await;
         client.count_hits(&filler).await;
         let mut memory = Buffer::from(Region::anonymous(2 * CHUNK_BYTES).unwrap());
+        let mut direct_reads = 0;
         for size in [100, 64 * KIB, 72 * KIB + 1, MIB, CHUNK_BYTES - 1] {
             let object = &client.put_many(BUCKET, "", 1, size).await[0];
             let mut bytes = vec![0; size];
@@ -112,13 +113,15 @@ fn a_read_into_the_callers_memory_writes_only_the_payload() {
                 let mut front = memory.split_to(skew);
                 let (target, landed) = client.0.read_into(object.chunk(0), blocks.clone(), memory).await;
                 let landed = landed.unwrap().unwrap();
-                assert!(target[..landed.len] == *expected && target[landed.len..][..16 * KIB] == [0xee; 16 * KIB]);
+                let (placed, rest) = expected.split_at(landed.placed);
+                assert!(target[..placed.len()] == *placed && landed.data == rest);
+                assert!(target[placed.len()..][..16 * KIB] == [0xee; 16 * KIB]);
+                direct_reads += usize::from(!placed.is_empty());
                 assert!(checksum::verify(object.chunk(0), blocks.start, [expected], &landed.sums));
                 front.join(target).unwrap();
                 memory = front;
             }
-            let (_, refused) = client.0.read_into(object.chunk(0), 0..1, vec![0; 99].into()).await;
-            assert_eq!(refused.unwrap_err().kind(), Kind::BufferTooSmall);
         }
+        assert!(direct_reads >= 4);
     });
 }

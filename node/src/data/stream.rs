@@ -16,12 +16,13 @@ use headrace_fabric::Buffer;
 use headrace_proto::{
     CHUNK_BYTES, Error, PROTOCOL_VERSION, Result,
     connection::HEARTBEAT,
-    frame::{self, Decoder, Delivery, Frame, Payload, Received, Reply, malformed},
+    frame::{self, Decoder, Delivery, Frame, Payload, Received, Reply, Request, malformed},
 };
-use headrace_ring::{sleep, spawn};
+use headrace_ring::{sleep, spawn, yield_to_ring};
 use tokio::sync::Notify;
 
 use super::{
+    local::Offer,
     session::{Job, Permit, Seat, Served, Session, Upload, Window},
     wire::Wire,
 };
@@ -35,6 +36,8 @@ const LINGER: Duration = Duration::from_secs(1);
 const READ_BUFFER_BYTES: Range<usize> = 8 << 10..128 << 10;
 /// Payload from this size on is received in place.
 const DIRECT_BYTES: usize = 32 << 10;
+/// A batch of gets is answered so many at a time, so that the client takes in the first while the node finds the rest.
+const GETS_PER_TURN: usize = 16;
 
 pub async fn serve<W: Wire>(node: Arc<Node>, wire: W) {
     let Ok(seat) = Seat::take(node) else { return };
@@ -59,7 +62,7 @@ pub async fn serve<W: Wire>(node: Arc<Node>, wire: W) {
         tracing::debug!(%reason, "a session ends");
         // Every request that was started is answered first: that is what the goodbye promises.
         link.window.idle().await;
-        link.queue(&Frame::Goodbye(reason), &[], None, [Some(link.window.enter().await), None]);
+        link.queue(&Frame::Goodbye(reason), &[], Default::default(), [Some(link.window.enter().await), None]);
         link.window.idle().await;
         link.wire.finish();
         let mut rest = Reader::new(link.clone());
@@ -101,7 +104,7 @@ struct Outbox {
 
 struct Queued {
     frame_len: usize,
-    payload: Option<Bytes>,
+    payload: [Bytes; 2],
     permits: [Option<Permit>; 2],
 }
 
@@ -123,19 +126,34 @@ impl Progress {
 }
 
 impl<W: Wire> Link<W> {
-    fn reply(&self, id: u32, served: Result<Served>, slot: Permit) {
+    /// Deals with any frame but a request, and returns a request.
+    fn request_in(&self, frame: Frame, payload_len: usize) -> Result<Option<(u32, Request)>> {
+        match (frame, payload_len) {
+            (Frame::Request { id, request }, _) => return Ok(Some((id, request))),
+            (Frame::Attach { region }, 0) => self.wire.regions()?.attach(region)?,
+            (Frame::Detach { region }, 0) => self.wire.regions()?.detach(region),
+            _ => return Err(malformed("only requests may follow the hello")),
+        }
+        Ok(None)
+    }
+
+    fn reply(&self, id: u32, served: Result<Served>, offer: Option<Offer>, slot: Permit) {
         let frame = |result| Frame::Reply { id, result };
         match served {
-            Ok(Served::Blocks { head, blocks, share }) => {
-                let found = frame(Ok(Reply::Found { head, delivery: Delivery::Inline }));
-                self.queue(&found, &blocks.sums, Some(blocks.data), [Some(slot), Some(share)]);
+            Ok(Served::Blocks { head, mut blocks, share }) => {
+                let sums = std::mem::take(&mut blocks.sums);
+                let (delivery, payload) = match offer {
+                    Some(offer) => offer.deliver(blocks),
+                    None => (Delivery::Inline, [blocks.data, Bytes::new()]),
+                };
+                self.queue(&frame(Ok(Reply::Found { head, delivery })), &sums, payload, [Some(slot), Some(share)]);
             }
-            Ok(Served::Reply(reply)) => self.queue(&frame(Ok(reply)), &[], None, [Some(slot), None]),
-            Err(error) => self.queue(&frame(Err(error)), &[], None, [Some(slot), None]),
+            Ok(Served::Reply(reply)) => self.queue(&frame(Ok(reply)), &[], Default::default(), [Some(slot), None]),
+            Err(error) => self.queue(&frame(Err(error)), &[], Default::default(), [Some(slot), None]),
         }
     }
 
-    fn queue(&self, frame: &Frame, sums: &[u8], payload: Option<Bytes>, permits: [Option<Permit>; 2]) {
+    fn queue(&self, frame: &Frame, sums: &[u8], payload: [Bytes; 2], permits: [Option<Permit>; 2]) {
         let outbox = &mut *self.outbox.borrow_mut();
         if outbox.closed {
             return;
@@ -144,7 +162,7 @@ impl<W: Wire> Link<W> {
             self.to_send.notify_one();
         }
         let start = outbox.frames.len();
-        frame::encode(&mut outbox.frames, frame, sums, payload.as_ref().map_or(0, Bytes::len));
+        frame::encode(&mut outbox.frames, frame, sums, payload.iter().map(Bytes::len).sum());
         outbox.replies.push(Queued { frame_len: outbox.frames.len() - start, payload, permits });
     }
 
@@ -161,12 +179,13 @@ impl<W: Wire> Link<W> {
                 let mut frames = Bytes::from(std::mem::take(&mut outbox.frames));
                 let mut run = 0;
                 for Queued { frame_len, payload, permits: held } in outbox.replies.drain(..) {
-                    queued += frame_len + payload.as_ref().map_or(0, Bytes::len);
+                    queued += frame_len + payload.iter().map(Bytes::len).sum::<usize>();
                     permits.push_back((queued, held));
                     run += frame_len;
-                    pieces.extend(
-                        payload.into_iter().flat_map(|payload| [frames.split_to(std::mem::take(&mut run)), payload]),
-                    );
+                    for part in payload.into_iter().filter(|part| !part.is_empty()) {
+                        pieces.extend((run > 0).then(|| frames.split_to(std::mem::take(&mut run))));
+                        pieces.push(part);
+                    }
                 }
                 pieces.extend(Some(frames).filter(|rest| !rest.is_empty()));
             }
@@ -207,7 +226,7 @@ impl<W: Wire> Link<W> {
                 }
             }
             if self.sending == before[0] && !self.sending.waiting.get() && !self.window.is_idle() {
-                self.queue(&Frame::Alive, &[], None, [None, None]);
+                self.queue(&Frame::Alive, &[], Default::default(), [None, None]);
             }
         }
     }
@@ -247,13 +266,21 @@ impl<W: Wire> Reader<W> {
         let node = &self.link.seat.0;
         let session = Rc::new(Session::new(node.clone(), node.tickets.redeem(ticket)?));
         self.link.session.get_or_init(|| session.clone());
+        let mut gets = 0;
         loop {
-            let Received { frame: Frame::Request { id, request }, sums, payload_len } = self.frame().await? else {
-                return Err(malformed("only requests may follow the hello"));
-            };
-            if request.payload != Payload::Inline {
-                return Err(malformed("remote memory needs RDMA"));
+            gets = if self.unread.is_empty() { 0 } else { gets };
+            if gets == GETS_PER_TURN {
+                gets = 0;
+                yield_to_ring().await;
             }
+            let Received { frame, sums, payload_len } = self.frame().await?;
+            let Some((id, request)) = self.link.request_in(frame, payload_len)? else { continue };
+            gets += usize::from(payload_len == 0);
+            let offer = match request.payload {
+                Payload::Inline => None,
+                Payload::Shared { skip, pages } => self.link.wire.regions()?.offer(skip, pages),
+                Payload::Remote { .. } => return Err(malformed("remote memory needs RDMA")),
+            };
             if self.link.window.is_idle() {
                 self.link.became_busy.notify_one();
             }
@@ -266,9 +293,14 @@ impl<W: Wire> Reader<W> {
                 },
             };
             let (link, session) = (self.link.clone(), session.clone());
-            let request =
-                async move { link.reply(id, async { session.serve(job, upload?, CHUNK_BYTES).await }.await, slot) };
-            spawn(request).detach();
+            match upload {
+                Ok(upload) => {
+                    job.target.set(offer.as_ref().and_then(Offer::target));
+                    spawn(async move { link.reply(id, session.serve(job, upload, CHUNK_BYTES).await, offer, slot) })
+                        .detach();
+                }
+                Err(refusal) => link.reply(id, Err(refusal), None, slot),
+            }
         }
     }
 
