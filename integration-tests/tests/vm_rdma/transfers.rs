@@ -2,7 +2,7 @@
 
 use futures::future::join_all;
 use headrace::{Buffer, Client, NicStatus, PutOptions, Transport};
-use headrace_integration_tests::{Content, KIB, MIB, Node, assert_mentions, create_bucket, eventually};
+use headrace_integration_tests::{Content, KIB, MIB, Node, assert_mentions, create_bucket, eventually, runtime};
 
 use crate::{Afterwards, client_over, route, shell, start_node};
 
@@ -130,13 +130,18 @@ async fn more_unregistered_memory_than_the_bounce_pool_holds_moves_at_once() {
     }
 }
 
-#[tokio::test]
-async fn a_busy_client_uses_every_nic_and_a_device_list_narrows_them() {
+#[test]
+fn a_busy_client_uses_every_nic_and_a_device_list_narrows_them() {
     shell(
         "ip link add eth1 mtu 9000 up type dummy; ip address add 198.51.100.1/24 dev eth1
          rdma link add rxe1 type rxe netdev eth1",
     );
     let _remove = Afterwards("rdma link delete rxe1; ip link delete eth1");
+    // Soft-RoCE cannot be removed while it is open, so the clients' runtime must end first.
+    runtime().block_on(use_two_nics());
+}
+
+async fn use_two_nics() {
     let node = start_node();
     let client = client_over(&node, Transport::Auto);
     let bucket = create_bucket(&client, "rails").await;
