@@ -83,6 +83,7 @@ pub async fn serve(seat: Seat, caller: Caller, may_pull: bool, framed: Framed, l
     // Destroying a queue pair waits for the NIC's firmware. Its transfers keep their memory until then.
     let framed = link.framed.take();
     link.reads.take();
+    link.session.abandon();
     node.runtime.spawn_blocking(move || drop(framed));
 }
 
