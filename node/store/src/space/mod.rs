@@ -48,9 +48,7 @@ struct Demand<'a>(&'a Space, Request);
 
 impl Drop for Demand<'_> {
     fn drop(&mut self) {
-        if self.0.state.lock().set_wanted(&self.1, None) {
-            self.0.room.notify_waiters();
-        }
+        self.0.withdraw(&mut self.0.state.lock(), &self.1);
     }
 }
 
@@ -126,7 +124,11 @@ impl Space {
         // Small writes would otherwise take each unit as it is freed, and a large one would never fit.
         let larger_bytes = Some(state.wanted_room()).filter(|&wanted| wanted > request.bytes);
         let lack = match self.append(state, request, larger_bytes.unwrap_or(0))? {
-            Ok(placement) => return Ok(Some(placement)),
+            Ok(placement) => {
+                // Under this lock, or a reclaimer would evict for a demand that has been met.
+                self.withdraw(state, request);
+                return Ok(Some(placement));
+            }
             Err(lack) => lack,
         };
         if state.set_wanted(request, Some(lack)) {
@@ -144,6 +146,12 @@ impl Space {
         // What stood in the way, such as a pin, may be gone by the next write.
         state.drives.iter_mut().filter(|space| space.is_serving()).for_each(|space| space.stuck.clear());
         Err(no_room(lack, quota))
+    }
+
+    fn withdraw(&self, state: &mut State, request: &Request) {
+        if state.set_wanted(request, None) {
+            self.room.notify_waiters();
+        }
     }
 
     /// For a reclaimer, which must not wait for itself.
