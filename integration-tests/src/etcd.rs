@@ -19,7 +19,7 @@ pub struct Etcd {
     words: Vec<String>,
     address: String,
     folder: TempDir,
-    _ports: Ports,
+    ports: Ports,
 }
 
 impl Etcd {
@@ -30,6 +30,21 @@ impl Etcd {
 
     pub fn start_on(host: &Host) -> Self {
         Self::launch(host.enter().into(), host.ip())
+    }
+
+    /// Also returns an https URL, which admits only certificates from `authority`. The arguments name PEM files.
+    pub fn start_with_tls(authority: &str, certificate: &str, key: &str) -> (Self, String) {
+        let mut etcd = Self::start();
+        let url = format!("https://127.0.0.1:{}", etcd.ports.first + 2);
+        etcd.words.extend([
+            format!("--listen-client-urls={},{url}", etcd.url()),
+            format!("--trusted-ca-file={authority}"),
+            format!("--cert-file={certificate}"),
+            format!("--key-file={key}"),
+            "--client-cert-auth".into(),
+        ]);
+        etcd.restart();
+        (etcd, url)
     }
 
     pub fn url(&self) -> String {
@@ -73,7 +88,7 @@ impl Etcd {
             "--logger=zap".into(),
             "--log-level=error".into(),
         ]);
-        let mut etcd = Self { process: spawn(&words, folder.path()), words, address, folder, _ports: ports };
+        let mut etcd = Self { process: spawn(&words, folder.path()), words, address, folder, ports };
         etcd.wait_until_healthy();
         etcd
     }

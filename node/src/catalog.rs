@@ -9,8 +9,6 @@ use headrace_proto::{
 use headrace_store::{BucketPolicy, Store, WhenFull};
 use serde::{Deserialize, Serialize};
 
-use crate::node::blocking;
-
 const FORMAT: u32 = 1;
 /// Keeps the catalog within one etcd value.
 const MAX_BYTES: usize = 1 << 20;
@@ -57,18 +55,14 @@ impl Catalog {
         Ok(next)
     }
 
-    /// Tells the store each bucket's limits, and frees the space of buckets that are gone.
-    pub async fn apply(&self, store: &Store) -> Result<()> {
+    /// Tells the store each bucket's limits.
+    pub fn set_limits(&self, store: &Store) {
         let policy = |bucket: &BucketInfo| BucketPolicy {
             id: bucket.bucket_id(),
             quota_bytes: bucket.quota_bytes,
             when_full: WhenFull::Evict,
         };
         store.set_buckets(&self.buckets().map(policy).collect::<Vec<_>>());
-        for id in store.usage().into_keys().filter(|id| !self.buckets.contains_key(&id.0)) {
-            blocking(store, move |store| store.remove_bucket(id)).await?;
-        }
-        Ok(())
     }
 
     pub fn buckets(&self) -> impl Iterator<Item = &BucketInfo> {

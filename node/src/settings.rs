@@ -11,7 +11,7 @@ use bytesize::ByteSize;
 use clap::{Parser, builder::BoolishValueParser};
 use headrace_store::Drives;
 
-use crate::data::RdmaSettings;
+use crate::{cluster::ClusterSettings, data::RdmaSettings};
 
 const MIN_MEMORY: ByteSize = ByteSize::mib(64);
 const DEFAULT_CAPACITY: ByteSize = ByteSize::gib(10);
@@ -74,6 +74,9 @@ pub struct Settings {
 
     #[command(flatten)]
     pub rdma: RdmaSettings,
+
+    #[command(flatten)]
+    pub cluster: ClusterSettings,
 }
 
 impl Settings {
@@ -84,7 +87,7 @@ impl Settings {
              hint: listen on 127.0.0.1, or pass --trusted-network if only trusted hosts can reach or observe that network",
             self.listen
         );
-        Ok(())
+        self.cluster.check(self.token.is_some(), self.listen)
     }
 
     /// Whether bytes may travel unencrypted.
@@ -121,7 +124,7 @@ impl Settings {
     }
 }
 
-fn size(text: &str) -> Result<ByteSize, String> {
+pub fn size(text: &str) -> Result<ByteSize, String> {
     headrace_proto::parse_size(text).map(ByteSize).map_err(|error| error.to_string())
 }
 

@@ -25,7 +25,7 @@ use tokio::{
 
 use crate::{
     access,
-    cluster::Cluster,
+    cluster::{self, Applicant, Cluster},
     control, data,
     node::Node,
     settings::Settings,
@@ -50,6 +50,7 @@ pub async fn run(settings: Settings) -> Result<()> {
 
     let mut control = tokio::spawn(control::serve(node.clone(), control_listener));
     tokio::spawn(data::accept(node.clone(), data_listeners));
+    tokio::spawn(cluster::move_data(node.clone()));
     tokio::spawn(sweeper::run(node.clone(), to_retire, settings.abandon_after.into()));
     node.machine.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let status = node.status(&access::Caller::Root);
@@ -60,9 +61,11 @@ pub async fn run(settings: Settings) -> Result<()> {
     tokio::select! {
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
+        error = node.cluster.failed() => return Err(error.into()),
         ended = &mut control => return ended?.context("the control plane failed"),
     }
     tracing::info!("stopping");
+    node.cluster.hand_over().await;
     node.stopping.send_replace(true);
     let finished = async {
         while node.sessions.load(Relaxed) > 0 {
@@ -77,6 +80,8 @@ pub async fn run(settings: Settings) -> Result<()> {
 async fn build(settings: &Settings, retired: Retired, address: SocketAddr, session_offer: Session) -> Result<Node> {
     let token = access::root_token(settings.token.as_deref(), address)?;
     let drives = settings.drives()?;
+    let found = Store::peek_identity(&settings.data_dir, &drives)?;
+    let applicant = Applicant::apply(&settings.cluster, found, address).await?;
     let mut numa_nodes: Vec<_> = match &drives {
         Drives::Paths(paths) => paths.iter().filter_map(|path| topology::numa_node_of(path)).collect(),
         Drives::File { .. } => topology::numa_node_of(&settings.data_dir).into_iter().collect(),
@@ -94,9 +99,12 @@ async fn build(settings: &Settings, retired: Retired, address: SocketAddr, sessi
     let workers = Workers::start(&cores, arena.addresses())?;
     let mut machine = Machine::new(&arena, &workers);
     machine.warnings.extend(rdma.warning.take());
-    let identity = Identity { cluster: ClusterId::random(), node: NodeId::random() };
-    let store =
-        Store::open(headrace_store::Config::new(&settings.data_dir, drives, identity), arena.registered().into())?;
+    let cluster = applicant.as_ref().map_or_else(ClusterId::random, Applicant::cluster);
+    let mut config =
+        headrace_store::Config::new(&settings.data_dir, drives, Identity { cluster, node: NodeId::random() });
+    config.replicas = settings.cluster.replicas;
+    let store = Store::open(config, arena.registered().into())?;
+    let peers = peers(address, &token)?;
 
     let id = store.identity().node;
     let member = Member {
@@ -110,11 +118,11 @@ async fn build(settings: &Settings, retired: Retired, address: SocketAddr, sessi
     };
     Ok(Node {
         id,
-        cluster: Cluster::start(store.clone(), member).await?,
+        cluster: Cluster::start(store.clone(), member, &peers, applicant).await?,
         store,
         workers,
         runtime: tokio::runtime::Handle::current(),
-        peers: peers(address, &token)?,
+        peers,
         retired,
         root_token_hash: hash_secret(&token),
         tickets: Default::default(),

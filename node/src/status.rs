@@ -72,7 +72,7 @@ impl Node {
             drives: stats.drives.iter().map(drive_status).collect(),
             buckets: buckets.collect(),
             warnings: self.machine.warnings.clone(),
-            member: None,
+            member: self.cluster.status(),
             nics: self.rdma.status(),
         }
     }

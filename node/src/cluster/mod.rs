@@ -1,33 +1,72 @@
 //! This node's place in its cluster: the map, the catalog, and the right to read and write heads.
+//!
+//! A lone node needs only this file and `catalogs`. With etcd, `joining` starts a `Membership`: `driver` runs the
+//! rules of the `headrace-cluster` crate, fed by `mirror` and `registration` from etcd, by `links` from other nodes,
+//! and by `disk`. Requests meet it at the `gate`. `mover` moves chunks, and `operator` carries out commands.
+
+mod catalogs;
+mod disk;
+mod driver;
+mod etcd;
+mod gate;
+mod holdings;
+mod joining;
+mod layout;
+mod links;
+mod membership;
+mod mirror;
+mod mover;
+mod operator;
+mod registration;
+mod service;
+mod settings;
+mod sharing;
 
 use std::sync::Arc;
 
-use arc_swap::{ArcSwap, Guard};
+use arc_swap::Guard;
+use headrace::peer::Peers;
 use headrace_proto::{
     Error, Kind, Partition, Result,
+    grpc::MemberStatus,
     placement::{Map, Member},
 };
 use headrace_store::{HeadWrite, Store};
 use tokio::sync::{Mutex, watch};
 
+use self::{catalogs::Catalogs, membership::Membership};
+pub use self::{joining::Applicant, mover::move_data, settings::ClusterSettings};
 use crate::catalog::Catalog;
-
-const CATALOG_RECORD: &str = "catalog";
 
 pub struct Cluster {
     store: Store,
     map: watch::Sender<Arc<Map>>,
-    catalog: ArcSwap<Catalog>,
+    catalogs: Arc<Catalogs>,
     changing_catalog: Mutex<()>,
+    /// `None` on a lone node, which serves every head and answers to nobody.
+    membership: Option<Arc<Membership>>,
 }
 
 impl Cluster {
-    pub async fn start(store: Store, member: Member) -> Result<Self> {
-        let catalog =
-            store.get_record(CATALOG_RECORD)?.map(|bytes| Catalog::decode(&bytes)).transpose()?.unwrap_or_default();
-        catalog.apply(&store).await?;
-        let map = watch::Sender::new(Arc::new(Map::lone(store.identity().cluster, member)));
-        Ok(Self { store, map, catalog: ArcSwap::from_pointee(catalog), changing_catalog: Mutex::default() })
+    /// Joins the cluster that `applicant` has found, or else runs alone.
+    pub async fn start(
+        store: Store,
+        member: Member,
+        peers: &Peers,
+        applicant: Option<Applicant>,
+    ) -> anyhow::Result<Self> {
+        let (map, catalogs, membership) = match applicant {
+            Some(applicant) => {
+                let membership = applicant.join(&store, member, peers).await?;
+                (membership.map.clone(), membership.catalogs.clone(), Some(membership))
+            }
+            None => {
+                joining::check_never_joined(&store)?;
+                let catalogs = Catalogs::start(store.clone(), Catalogs::saved(&store)?).await?;
+                (watch::Sender::new(Arc::new(Map::lone(store.identity().cluster, member))), catalogs, None)
+            }
+        };
+        Ok(Self { store, map, catalogs, changing_catalog: Mutex::default(), membership })
     }
 
     pub fn map(&self) -> Arc<Map> {
@@ -39,40 +78,96 @@ impl Cluster {
     }
 
     /// Runs `read` on heads of `partition`, and returns its result only if this node served them throughout.
-    pub fn while_serving<T>(&self, _partition: Partition, read: impl FnOnce() -> Result<T>) -> Result<T> {
-        read()
+    pub fn while_serving<T>(&self, partition: Partition, read: impl FnOnce() -> Result<T>) -> Result<T> {
+        match &self.membership {
+            None => read(),
+            Some(membership) => {
+                membership.gate.while_open(partition, read).unwrap_or_else(|| Err(membership.not_serving(partition)))
+            }
+        }
     }
 
     /// Returns the map of `epoch` if this node has that map and serves every partition that it is first for.
     pub fn serving_all(&self, epoch: u64) -> Result<Arc<Map>> {
-        Some(self.map()).filter(|map| map.epoch == epoch).ok_or_else(|| Error::new(Kind::Moved, "the map has changed"))
+        let map = self.map();
+        if map.epoch != epoch {
+            return Err(map_has_changed());
+        }
+        if let Some(membership) = &self.membership {
+            let me = map.index_of(membership.id);
+            let mine = Partition::all().filter(|&partition| Some(map.owners(partition)[0].member) == me);
+            membership.gate.all_open(mine).map_err(|partition| membership.not_serving(partition))?;
+        }
+        Ok(map)
     }
 
-    /// Refuses a write from a client whose map of `epoch` lacks one of the partition's owners.
-    pub fn check_route(&self, _partition: Partition, _epoch: u64) -> Result<()> {
-        Ok(())
+    /// Refuses a write from a client whose map of `epoch` lacks one of the partition's owners. A chunk that was stored
+    /// before this passes is one that any later newcomer finds.
+    pub fn check_route(&self, partition: Partition, epoch: u64) -> Result<()> {
+        let is_outdated = |membership: &Arc<Membership>| epoch < membership.gate.newest_owner_since(partition);
+        if self.membership.as_ref().is_some_and(is_outdated) { Err(map_has_changed()) } else { Ok(()) }
     }
 
     /// Writes a head of an ordered bucket on all its owners. Returns whether that changed anything.
     pub async fn write_head(&self, write: HeadWrite) -> Result<bool> {
-        self.store.write_head(write).await
+        match &self.membership {
+            None => self.store.write_head(write).await,
+            Some(membership) => membership.write_head(write).await,
+        }
     }
 
     pub fn catalog(&self) -> Guard<Arc<Catalog>> {
-        self.catalog.load()
+        self.catalogs.current()
     }
 
     /// The catalog, brought up to date if it lacks what the caller `needs`.
-    pub async fn catalog_with(&self, _needs: impl Fn(&Catalog) -> bool) -> Result<Guard<Arc<Catalog>>> {
+    pub async fn catalog_with(&self, needs: impl Fn(&Catalog) -> bool) -> Result<Guard<Arc<Catalog>>> {
+        let catalog = self.catalog();
+        let Some(membership) = self.membership.as_ref().filter(|_| !needs(&catalog)) else { return Ok(catalog) };
+        Box::pin(membership.refresh_catalog()).await?;
         Ok(self.catalog())
     }
 
-    /// `change` may be called more than once.
+    /// Returns once no node serves what `change` removes. It may be called more than once.
     pub async fn update_catalog(&self, change: impl Fn(&mut Catalog) -> Result<()>) -> Result<()> {
-        let _one_at_a_time = self.changing_catalog.lock().await;
-        let next = Arc::new(self.catalog().changed(change)?);
-        self.store.put_record(CATALOG_RECORD, next.encode()).await?;
-        self.catalog.store(next.clone());
-        next.apply(&self.store).await
+        let one_at_a_time = self.changing_catalog.lock().await;
+        if let Some(membership) = &self.membership {
+            let (old, new) = membership.commit_catalog(change).await?;
+            drop(one_at_a_time);
+            membership.spread_catalog(&old, new).await?;
+        } else {
+            let next = self.catalog().changed(change)?;
+            self.catalogs.adopt(next).await?;
+        }
+        self.catalogs.free_removed_buckets().await
     }
+
+    pub fn status(&self) -> Option<MemberStatus> {
+        self.membership.as_deref().map(Membership::status)
+    }
+
+    /// Ends only if this node must not go on.
+    pub async fn failed(&self) -> Error {
+        match &self.membership {
+            None => std::future::pending().await,
+            Some(membership) => membership.failed().await,
+        }
+    }
+
+    /// Before a restart: lets other owners take over what they can, so that nobody waits for this node's lease.
+    pub async fn hand_over(&self) {
+        if let Some(membership) = &self.membership {
+            membership.hand_over().await;
+        }
+    }
+
+    fn membership(&self) -> Result<&Arc<Membership>> {
+        self.membership
+            .as_ref()
+            .ok_or_else(|| Error::invalid("this node runs alone; start nodes with --etcd to make a cluster"))
+    }
+}
+
+fn map_has_changed() -> Error {
+    Error::new(Kind::Moved, "the map has changed")
 }

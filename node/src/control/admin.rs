@@ -12,14 +12,17 @@ use headrace_proto::{
 use tonic::{Request, Response, Result};
 
 use super::Service;
-use crate::node::blocking;
+use crate::{access::Caller, node::blocking};
 
 impl Service {
     /// Starts a method that needs the admin right on the cluster as a whole.
-    pub(super) async fn open_as_admin<T: Sync>(&self, request: Request<T>) -> Result<T> {
+    pub async fn open_as_admin<T: Sync>(&self, request: Request<T>) -> Result<T> {
         let (caller, message) = self.open(request).await?;
-        caller.require(&self.0.cluster.catalog(), EVERY_BUCKET, Right::Admin)?;
-        Ok(message)
+        self.require_admin(&caller).map(|()| message)
+    }
+
+    pub fn require_admin(&self, caller: &Caller) -> Result<()> {
+        Ok(caller.require(&self.0.cluster.catalog(), EVERY_BUCKET, Right::Admin)?)
     }
 }
 

@@ -6,7 +6,10 @@ mod cache;
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use headrace_proto::grpc::{self, admin_server::AdminServer, cache_server::CacheServer};
+use headrace_proto::grpc::{
+    self, admin_server::AdminServer, cache_server::CacheServer, membership_server::MembershipServer,
+    peer_server::PeerServer,
+};
 use tokio::net::TcpListener;
 use tonic::{
     Request, Status,
@@ -22,7 +25,7 @@ const MAX_CALLS_PER_CONNECTION: u32 = 256;
 
 /// The node, as its gRPC services see it.
 #[derive(Clone)]
-struct Service(Arc<Node>);
+pub struct Service(pub Arc<Node>);
 
 pub async fn serve(node: Arc<Node>, listener: TcpListener) -> Result<()> {
     let (health_reporter, health) = tonic_health::server::health_reporter();
@@ -47,6 +50,8 @@ pub async fn serve(node: Arc<Node>, listener: TcpListener) -> Result<()> {
         .add_service(InterceptedService::new(reflection().build_v1alpha()?, known_caller))
         .add_service(CacheServer::new(Service(node.clone())))
         .add_service(AdminServer::new(Service(node.clone())))
+        .add_service(MembershipServer::new(Service(node.clone())))
+        .add_service(PeerServer::new(Service(node.clone())))
         .serve_with_incoming_shutdown(incoming, node.stopped())
         .await?;
     Ok(())
@@ -54,7 +59,7 @@ pub async fn serve(node: Arc<Node>, listener: TcpListener) -> Result<()> {
 
 impl Service {
     /// Every method starts here.
-    async fn open<T: Sync>(&self, request: Request<T>) -> Result<(Caller, T), Status> {
+    pub async fn open<T: Sync>(&self, request: Request<T>) -> Result<(Caller, T), Status> {
         let identify = |catalog: &_| Caller::identify(secret(&request), &self.0.root_token_hash, catalog);
         // A token made a moment ago may not have reached this node yet.
         let caller = identify(&*self.0.cluster.catalog_with(|catalog| identify(catalog).is_ok()).await?)?;

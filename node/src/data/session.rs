@@ -188,6 +188,7 @@ impl Session {
             Operation::Write { version, index } => {
                 let upload = upload.ok_or_else(|| Error::invalid("a write needs payload"))?;
                 Box::pin(store.write(job.chunk(version, index), &upload.sums, upload.incoming, false)).await?;
+                node.cluster.check_route(job.chunk(version, index).partition(), job.request.epoch)?;
                 true
             }
             Operation::Put { version, size, checksum, ttl_ms, if_absent } => {
@@ -272,13 +273,15 @@ impl Session {
         upload: Option<Upload>,
     ) -> Result<bool> {
         let (node, key) = (&self.node, &job.request.key);
-        node.cluster.check_route(Partition::of_key(job.request.bucket, key), job.request.epoch)?;
+        let partition = Partition::of_key(job.request.bucket, key);
+        node.cluster.check_route(partition, job.request.epoch)?;
         // This also refuses a key that the node does not serve, before its chunk takes any space.
         if node.head(bucket, key).await?.is_some() && if_absent {
             return Ok(false);
         }
         if let Some(upload) = upload {
             node.store.write(job.chunk(head.version, 0), &upload.sums, upload.incoming, true).await?;
+            node.cluster.check_route(partition, job.request.epoch)?;
         }
         job.check_deadline()?;
         node.write_head(bucket, job.request.key, if if_absent { Change::PutIfAbsent(head) } else { Change::Put(head) })

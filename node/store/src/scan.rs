@@ -108,6 +108,10 @@ impl Store {
         limit: usize,
     ) -> Result<ChunkPage> {
         let index = &self.shared().index;
+        if after.is_none() {
+            // First chunks that wait for their heads have no row yet.
+            block_on(index.apply(|batch| batch.adopt_staged(|_| true)))?;
+        }
         let mut page = ChunkPage { chunks: Vec::new(), next: None };
         let from = after.map(|position| db::successor(&position.0)).unwrap_or_default();
         // In this order, because a first chunk moves from its own row to its head's.

@@ -64,10 +64,14 @@ impl Store {
 
     /// From memory. An expired head is absent.
     pub fn head(&self, bucket: BucketId, key: &str) -> Result<Option<Head>> {
+        self.health().map(|()| self.last_synced_head(bucket, key))
+    }
+
+    /// [`Self::head`], even while the index cannot be written.
+    pub fn last_synced_head(&self, bucket: BucketId, key: &str) -> Option<Head> {
         let index = &self.shared().index;
-        index.check()?;
         let head = index.table.get(index.tagger.key(bucket, key)).map(|entry| entry.head);
-        Ok(head.filter(|head| head.expires_ms == 0 || !head.is_expired(unix_ms())))
+        head.filter(|head| head.expires_ms == 0 || !head.is_expired(unix_ms()))
     }
 
     pub fn has_chunk(&self, id: ChunkId) -> bool {

@@ -145,14 +145,18 @@ impl Engine {
         for (_, key, head) in page.heads.into_iter().filter(|(partition, ..)| covered.contains(partition)) {
             self.out.write(DiskWrite::Head(Update { key, head: Some(head) }));
         }
+        let mut finished = Vec::new();
         for &partition in &covered {
             let ownership = self.owned.get_mut(&partition).expect("it awaits the page");
             if page.next.is_some() {
                 ownership.copy = Progress::Heads { after: page.next.clone() };
             } else {
                 ownership.copy = Progress::Chunks;
-                self.out.after_disk(Then::HeadsCopied { partition, since: ownership.since });
+                finished.push((partition, ownership.since));
             }
+        }
+        if !finished.is_empty() {
+            self.out.after_disk(Then::HeadsCopied(finished));
         }
         if let Some(source) = self.copies.sources.get_mut(&from) {
             source.ask_at = if covered.is_empty() { now + Timing::RETRY } else { now };

@@ -59,8 +59,9 @@ pub enum Action {
     Finish { ticket: u64, outcome: Outcome },
     /// Read a page of these partitions' heads, and always answer with [`Engine::scanned`].
     Scan { newcomer: NodeId, partitions: Vec<Partition>, after: Option<HeadKey> },
-    /// Fetch the chunks that this node lacks from the first owner, then call [`Engine::chunks_copied`].
-    CopyChunks { partition: Partition, since: u64 },
+    /// Fetch the chunks that this node lacks from the first owner, then call [`Engine::chunks_copied`]. Each partition
+    /// comes with the epoch at which this node gained it.
+    CopyChunks(Vec<(Partition, u64)>),
     /// This node has a newer map or catalog: get them. Best effort.
     Fetch(NodeId),
     /// Store this map in etcd if that still holds the one before it. Best effort.
@@ -95,7 +96,7 @@ enum Then {
     TakeOver { partition: Partition, term: u64 },
     Applied { partition: Partition, id: u64 },
     Scan { newcomer: NodeId },
-    HeadsCopied { partition: Partition, since: u64 },
+    HeadsCopied(Vec<(Partition, u64)>),
 }
 
 /// Everything that leaves the engine, apart from the state that decides on it.
@@ -249,6 +250,8 @@ impl Engine {
             Body::Answer(question) if question.run == self.me.run => self.fence.vote(from, knows, question.asked_at),
             Body::Answer(_) => {}
             Body::Copied(copied) => self.planner.note_copied(&self.map, from, copied),
+            // It may hold heads of a bucket that is not known here yet, and it will be sent again.
+            Body::Forward(_) if knows.catalog > self.fence.known.catalog => {}
             Body::Forward(message) => {
                 let slot = self.receivers.entry(from).or_default();
                 if let Some(reply) = Receiver::receive(slot, message, || unique(&mut self.out.last_unique)) {
@@ -323,7 +326,7 @@ impl Engine {
             Then::TakeOver { partition, term } => self.take_over(partition, term, heads),
             Then::Applied { partition, id } => self.applied(partition, id),
             Then::Scan { newcomer } => self.start_scan(newcomer),
-            Then::HeadsCopied { partition, since } => self.out.actions.push(Action::CopyChunks { partition, since }),
+            Then::HeadsCopied(partitions) => self.out.actions.push(Action::CopyChunks(partitions)),
         }
     }
 

@@ -156,9 +156,11 @@ impl World {
                     let delay = self.up_to(ms(20));
                     self.schedule(delay, local(Input::Scan { newcomer, partitions, after }));
                 }
-                Action::CopyChunks { partition, since } => {
-                    let delay = self.up_to(ms(100));
-                    self.schedule(delay, local(Input::ChunksCopied { partition, since }));
+                Action::CopyChunks(partitions) => {
+                    for (partition, since) in partitions {
+                        let delay = self.up_to(ms(100));
+                        self.schedule(delay, local(Input::ChunksCopied { partition, since }));
+                    }
                 }
                 Action::Fetch(from) => self.transmit(index, Machine::index_of(from), Input::Fetch { by: index }),
                 Action::Propose(map) => self.ask_etcd(index, Request::Propose(map.into())),

@@ -1,0 +1,7 @@
+//! Several nodes and a real etcd, over TCP.
+
+mod availability;
+mod etcd;
+mod membership;
+mod refusals;
+mod stock;
