@@ -55,11 +55,11 @@ impl Catalog {
         Ok(next)
     }
 
-    /// Tells the store each bucket's limits.
-    pub fn set_limits(&self, store: &Store) {
+    /// Tells the store each bucket's limits. A quota is for the whole cluster, of which this node has `share`.
+    pub fn set_limits(&self, store: &Store, share: f64) {
         let policy = |bucket: &BucketInfo| BucketPolicy {
             id: bucket.bucket_id(),
-            quota_bytes: bucket.quota_bytes,
+            quota_bytes: bucket.quota_bytes.map(|quota| (quota as f64 * share).ceil() as u64),
             when_full: WhenFull::Evict,
         };
         store.set_buckets(&self.buckets().map(policy).collect::<Vec<_>>());

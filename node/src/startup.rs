@@ -113,7 +113,7 @@ async fn build(settings: &Settings, retired: Retired, address: SocketAddr, sessi
         name: settings.name(),
         address: String::new(),
         zone: settings.zone.clone(),
-        capacity_bytes: store.stats().drives.iter().map(|drive| drive.capacity_bytes).sum(),
+        capacity_bytes: cluster::capacity_bytes(&store),
         state: MemberState::Up,
     };
     Ok(Node {

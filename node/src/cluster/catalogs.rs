@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use arc_swap::{ArcSwap, Guard};
-use headrace_proto::{BucketId, Result};
+use headrace_proto::{
+    BucketId, Result,
+    placement::{Map, MemberState},
+};
 use headrace_store::Store;
 use tokio::sync::{Mutex, watch};
 
@@ -16,6 +19,8 @@ pub struct Catalogs {
     current: ArcSwap<Catalog>,
     /// Of the catalog that is both on disk and in force.
     pub revision: watch::Sender<u64>,
+    /// This node's part of the cluster's capacity.
+    share: parking_lot::Mutex<f64>,
     adopting: Mutex<()>,
     freeing: Mutex<()>,
 }
@@ -30,6 +35,7 @@ impl Catalogs {
             store,
             current: ArcSwap::default(),
             revision: watch::Sender::default(),
+            share: 1.0.into(),
             adopting: Mutex::default(),
             freeing: Mutex::default(),
         };
@@ -50,11 +56,21 @@ impl Catalogs {
 
     async fn replace(&self, catalog: Catalog) -> Result<()> {
         self.store.put_record(RECORD, catalog.encode()).await?;
-        catalog.set_limits(&self.store);
-        let revision = catalog.revision;
+        let (share, revision) = (self.share.lock(), catalog.revision);
+        catalog.set_limits(&self.store, *share);
         self.current.store(Arc::new(catalog));
         self.revision.send_replace(revision);
         Ok(())
+    }
+
+    /// Gives this node its part of each quota under `map`.
+    pub fn follow_map(&self, map: &Map) {
+        let me = self.store.identity().node;
+        let Some(mine) = map.index_of(me).map(|index| map.member(index).capacity_bytes) else { return };
+        let sharers = map.members.iter().filter(|member| member.id == me || member.state != MemberState::Draining);
+        let mut share = self.share.lock();
+        *share = mine as f64 / sharers.map(|member| member.capacity_bytes as f64).sum::<f64>().max(1.0);
+        self.current().set_limits(&self.store, *share);
     }
 
     pub async fn free_removed_buckets(&self) -> Result<()> {

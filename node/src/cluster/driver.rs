@@ -152,6 +152,7 @@ impl Driver {
         if map.epoch > membership.map.borrow().epoch {
             tracing::info!(epoch = map.epoch, members = map.members.len(), "took a new map");
             membership.gate.set_owners(map);
+            membership.catalogs.follow_map(map);
             membership.map.send_replace(map.clone());
             self.has_new_map = true;
         }

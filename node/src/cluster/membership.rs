@@ -108,6 +108,7 @@ impl Membership {
             writes,
         });
         membership.gate.set_owners(&map);
+        membership.catalogs.follow_map(&map);
         let disk = membership.start_disk(saved.map.as_deref());
         let me = Identity { node: id, incarnation, run: registration.run };
         let engine = Engine::new(gate::now(), me, membership.timing, saved, map);

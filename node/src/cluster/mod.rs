@@ -31,7 +31,7 @@ use headrace_proto::{
     grpc::MemberStatus,
     placement::{Map, Member},
 };
-use headrace_store::{HeadWrite, Store};
+use headrace_store::{DriveState, HeadWrite, Store};
 use tokio::sync::{Mutex, watch};
 
 use self::{catalogs::Catalogs, membership::Membership};
@@ -142,6 +142,16 @@ impl Cluster {
         self.catalogs.free_removed_buckets().await
     }
 
+    /// Has the map show the node's capacity after a drive was added or removed.
+    pub fn drives_changed(&self) {
+        match &self.membership {
+            Some(membership) => membership.registration_changed.notify_one(),
+            None => {
+                self.map.send_modify(|map| Arc::make_mut(map).members[0].capacity_bytes = capacity_bytes(&self.store))
+            }
+        }
+    }
+
     pub fn status(&self) -> Option<MemberStatus> {
         self.membership.as_deref().map(Membership::status)
     }
@@ -166,6 +176,11 @@ impl Cluster {
             .as_ref()
             .ok_or_else(|| Error::invalid("this node runs alone; start nodes with --etcd to make a cluster"))
     }
+}
+
+pub fn capacity_bytes(store: &Store) -> u64 {
+    let serving = store.stats().drives.into_iter().filter(|drive| drive.state == DriveState::Serving);
+    serving.map(|drive| drive.capacity_bytes).sum()
 }
 
 fn map_has_changed() -> Error {

@@ -8,7 +8,6 @@ use headrace_proto::{
     Error, Result,
     placement::{Member, MemberState},
 };
-use headrace_store::DriveState;
 
 use super::{
     etcd::Etcd,
@@ -90,10 +89,9 @@ impl Membership {
     fn describe(&self, member: &Member) -> Member {
         let progress = *self.progress.borrow();
         let is_up = progress.has_dropped_old_heads && !progress.is_stopping && self.store.health().is_ok();
-        let drives = self.store.stats().drives.into_iter().filter(|drive| drive.state == DriveState::Serving);
         Member {
             state: if is_up { MemberState::Up } else { MemberState::Absent },
-            capacity_bytes: drives.map(|drive| drive.capacity_bytes).sum(),
+            capacity_bytes: super::capacity_bytes(&self.store),
             ..member.clone()
         }
     }

@@ -88,12 +88,14 @@ impl Admin for Service {
             return Err(Error::invalid(format!("{path:?} is relative; give the drive's full path on the node")).into());
         }
         let id = blocking(&self.0.store, move |store| store.add_drive(path.as_ref())).await?;
+        self.0.cluster.drives_changed();
         Ok(DriveRef { id: id.to_string() }.into())
     }
 
     async fn remove_drive(&self, request: Request<DriveRef>) -> Result<Response<Empty>> {
         let id = self.open_as_admin(request).await?.id.parse()?;
         blocking(&self.0.store, move |store| store.remove_drive(id)).await?;
+        self.0.cluster.drives_changed();
         Ok(Empty {}.into())
     }
 }
