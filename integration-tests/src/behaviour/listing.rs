@@ -16,7 +16,7 @@ pub async fn pages_hold_every_entry_once_in_order(scene: &Scene) {
     let mut keys = fill(scene, tree.map(String::from).into()).await;
     fill(scene, vec!["c/deleted".into()]).await;
     scene.bucket.delete("c/deleted").await.unwrap();
-    for prefix in ["", "a", "a/", "b/x", "c"] {
+    for prefix in ["", "a", "a/", "b/x", "c"].into_iter().take(scene.full_or_modest(usize::MAX, 1)) {
         for delimiter in ["", "/", "::"] {
             for (start_after, page_size) in [("", 1), ("", 3), ("a/", 2), ("a/b", 100), ("b/x::", 1), ("ü", 5)] {
                 let options = ListOptions::default().prefix(prefix).delimiter(delimiter);

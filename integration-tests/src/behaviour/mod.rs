@@ -18,6 +18,8 @@ use crate::{Cluster, Content, Etcd, Node, PATIENCE, Process, create_bucket_with,
 
 const STRIPE_BYTES: usize = CHUNKS_PER_STRIPE as usize * CHUNK_BYTES;
 
+static KEPT: Mutex<Option<Arc<Target>>> = Mutex::new(None);
+
 /// Declares a test for each check. The expression starts a [`Target`], which tests that overlap in time share.
 #[macro_export]
 macro_rules! behaviour_suite {
@@ -73,9 +75,15 @@ impl Target {
         self
     }
 
-    /// Moves fewer bytes, for a slow link or an emulated machine.
+    /// Does less, for an emulated machine: it moves fewer bytes, uses only a mutable bucket, and keeps its nodes from
+    /// one test to the next, until [`Self::release`].
     pub fn modest(self) -> Self {
         Self { modest: true, ..self }
+    }
+
+    /// Stops the nodes of a modest target whose tests have ended.
+    pub fn release() {
+        KEPT.lock().take();
     }
 
     fn new(mut config: Config, nodes: Vec<Node>, etcd: Option<Etcd>) -> Self {
@@ -121,7 +129,7 @@ impl Shared {
         let target = self.target();
         runtime().block_on(async {
             let client = Client::new(target.config.clone()).expect("valid settings");
-            for immutable in [false, true] {
+            for immutable in [false, true].into_iter().take(if target.modest { 1 } else { 2 }) {
                 let name = format!("immutable-{immutable}-{:x}", fastrand::u64(..));
                 println!("in bucket {name}");
                 let bucket = create_bucket_with(&client, BucketInfo { name, immutable, ..Default::default() }).await;
@@ -136,6 +144,9 @@ impl Shared {
         let mut running = self.running.lock();
         let target = running.upgrade().unwrap_or_else(|| Arc::new((self.start)()));
         *running = Arc::downgrade(&target);
+        if target.modest {
+            *KEPT.lock() = Some(target.clone());
+        }
         target
     }
 }

@@ -35,6 +35,7 @@ impl Drop for Afterwards {
 
 /// A node on these drives, which are wiped first. It listens on loopback, so that it stays reachable without `eth0`.
 fn spec_on(drives: &[&str]) -> NodeSpec {
+    Target::release();
     drives.iter().fold(Node::spec().switch("--no-local"), |spec, drive| {
         shell(&format!("blkdiscard --force --zeroout --length 4MiB {drive}"));
         spec.drive(drive)

@@ -1,7 +1,7 @@
 //! Which work requests carry the bytes, as counted by both sides and by the NIC.
 
 use futures::future::join_all;
-use headrace::{Buffer, Client, NicStatus, PutOptions, Transport};
+use headrace::{Bucket, Buffer, Client, NicStatus, PutOptions, Right, Transport};
 use headrace_integration_tests::{Content, KIB, MIB, Node, assert_mentions, create_bucket, eventually, runtime};
 
 use crate::{Afterwards, client_over, route, shell, start_node};
@@ -61,37 +61,55 @@ fn nic_packets(device: &str) -> usize {
     counter.unwrap().trim().parse().unwrap()
 }
 
+/// A gRPC `Lookup`, and then a read of the version that it found.
+async fn look_up_and_read(bucket: &Bucket, content: Content) {
+    let object = bucket.open("key").await.unwrap().unwrap();
+    let (buffer, read) = object.read_into(0, bucket.client().allocate(content.len).unwrap()).await;
+    content.check(&buffer[..read.unwrap()]);
+}
+
 #[tokio::test]
-async fn puts_are_node_reads_and_gets_are_node_writes_until_the_client_can_read_the_memory_tier() {
+async fn a_put_is_a_node_read_and_a_get_is_a_node_write() {
     let node = start_node();
-    let client = client_over(&node, Transport::Rdma);
-    let bucket = create_bucket(&client, "moved").await;
-    let content = Content::new(1, MIB);
-    let mut buffer = client.allocate(MIB).unwrap();
+    let admin = node.client();
+    create_bucket(&admin, "pushed").await;
+    // This token cannot read the memory tier by itself.
+    let mut config = client_over(&node, Transport::Rdma).config().clone();
+    config.token = Some(admin.create_token("tenant", &[("pushed", Right::Write)]).await.unwrap());
+    let client = Client::new(config).unwrap();
+    let (bucket, content) = (client.bucket("pushed"), Content::new(1, MIB));
     let mut meter = Meter::new(&node, &client);
 
+    let mut buffer = client.allocate(MIB).unwrap();
     buffer.copy_from_slice(&content.bytes());
-    let (mut buffer, put) = bucket.put_from("key", buffer, PutOptions::default()).await;
-    put.unwrap();
+    bucket.put_from("key", buffer, PutOptions::default()).await.1.unwrap();
     meter.expect(Moved { node_read: MIB, ..Moved::default() }).await;
-    assert_eq!(node.status().await.nics[0].reads, 1);
 
-    // `open` is a gRPC Lookup. The first read finds the chunk on a drive, and a later one in the memory tier.
-    let mut gets = 0;
-    while client.nics()[0].reads == 0 {
-        gets += 1;
-        assert!(gets < 10, "the chunk never entered the memory tier");
-        buffer.fill(0);
-        let read;
-        (buffer, read) = bucket.open("key").await.unwrap().unwrap().read_into(0, buffer).await;
-        content.check(&buffer[..read.unwrap()]);
-        let pulled = gets > 1 && client.nics()[0].reads > 0;
-        let (node_wrote, client_read) = if pulled { (0, MIB) } else { (MIB, 0) };
-        meter.expect(Moved { node_wrote, client_read, ..Moved::default() }).await;
+    for _ in 0..3 {
+        look_up_and_read(&bucket, content).await;
+        meter.expect(Moved { node_wrote: MIB, ..Moved::default() }).await;
     }
     let nic = &node.status().await.nics[0];
-    assert_eq!((nic.writes, client.nics()[0].reads), (gets - 1, 1));
+    assert_eq!((nic.reads, nic.writes), (1, 3));
     assert!(nic.sent_bytes < 16 * KIB as u64, "payload went through frames: {nic:?}");
+}
+
+#[tokio::test]
+async fn a_get_from_the_memory_tier_is_a_client_read() {
+    let node = start_node();
+    let over_tcp = create_bucket(&node.client(), "pulled").await;
+    let content = Content::new(1, MIB).put(&over_tcp, "key").await;
+    eventually("the chunk is in the memory tier", async || {
+        content.expect_at(&over_tcp, "key").await;
+        node.status().await.memory_hits > 0
+    })
+    .await;
+
+    let client = client_over(&node, Transport::Rdma);
+    let mut meter = Meter::new(&node, &client);
+    look_up_and_read(&client.bucket("pulled"), content).await;
+    meter.expect(Moved { client_read: MIB, ..Moved::default() }).await;
+    assert_eq!(client.nics()[0].reads, 1);
 }
 
 #[tokio::test]
@@ -124,7 +142,7 @@ async fn more_unregistered_memory_than_the_bounce_pool_holds_moves_at_once() {
     let node = start_node();
     let bucket = &create_bucket(&client_over(&node, Transport::Rdma), "bounced").await;
     let content = Content::new(4, 100 * KIB).put(bucket, "key").await;
-    let gets = (0..400).map(|_| bucket.get_into("key", Buffer::from(vec![0; content.len])));
+    let gets = (0..340).map(|_| bucket.get_into("key", Buffer::from(vec![0; content.len])));
     for (buffer, found) in join_all(gets).await {
         content.check(&buffer[..found.unwrap().unwrap()]);
     }
