@@ -15,7 +15,8 @@ use crate::{
     Bucket, Config, Transport,
     buffers::FreshMemory,
     config::Address,
-    control::{Credentials, after},
+    control::{Channel, Credentials, after},
+    dial::Dialler,
     link::rdma::Adapters,
     view::{View, Views},
 };
@@ -39,9 +40,16 @@ struct Inner {
 pub(crate) struct Shared {
     pub config: Config,
     pub seeds: Vec<Address>,
-    pub credentials: Credentials,
+    credentials: Credentials,
+    pub dialler: Dialler,
     pub fresh: FreshMemory,
     pub rdma: Adapters,
+}
+
+impl Shared {
+    pub fn channel(&self, address: &Address) -> Channel {
+        self.credentials.channel(&self.dialler, address)
+    }
 }
 
 /// A bucket's name, and what it meant when last asked.
@@ -58,8 +66,15 @@ impl Client {
         }
         let seeds = config.seeds()?;
         let credentials = Credentials::new(config.find_token(&seeds[0]))?;
-        let shared =
-            Arc::new(Shared { config, seeds, credentials, fresh: FreshMemory::default(), rdma: Adapters::default() });
+        let dialler = Dialler::new(&config, &seeds)?;
+        let shared = Arc::new(Shared {
+            config,
+            seeds,
+            credentials,
+            dialler,
+            fresh: FreshMemory::default(),
+            rdma: Adapters::default(),
+        });
         Ok(Self(Arc::new(Inner { shared, views: Views::default(), buckets: Mutex::default() })))
     }
 

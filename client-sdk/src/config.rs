@@ -17,6 +17,15 @@ pub struct Config {
     pub endpoint: String,
     /// `HEADRACE_TOKEN`. Without one, the client uses the token that this user's lone node saved for the endpoint.
     pub token: Option<String>,
+    /// `HEADRACE_TLS_CA`: a PEM file with the CAs that sign the nodes' certificates. It turns TLS on, as does an
+    /// `https://` endpoint, which without this trusts the system's CAs.
+    pub tls_ca: Option<PathBuf>,
+    /// `HEADRACE_TLS_NAME`: the name that every node's certificate must have. Without it, a certificate must name its
+    /// node's address or the endpoint's host. It turns TLS on.
+    pub tls_name: Option<String>,
+    /// For nodes: a name from their own certificate, which stands in for the endpoint's host.
+    #[doc(hidden)]
+    pub tls_shared_name: Option<String>,
     /// `HEADRACE_TRANSPORT`.
     pub transport: Transport,
     /// `HEADRACE_TIMEOUT`: how long one step of a call may take, retries included.
@@ -74,6 +83,9 @@ impl Default for Config {
         Self {
             endpoint: DEFAULT_ENDPOINT.into(),
             token: None,
+            tls_ca: None,
+            tls_name: None,
+            tls_shared_name: None,
             transport: Transport::Auto,
             timeout: Duration::from_secs(30),
             flows: 4,
@@ -92,6 +104,9 @@ impl Config {
         Ok(Self {
             endpoint: variable("HEADRACE_ENDPOINT")?.unwrap_or(default.endpoint),
             token: variable("HEADRACE_TOKEN")?,
+            tls_ca: variable("HEADRACE_TLS_CA")?,
+            tls_name: variable("HEADRACE_TLS_NAME")?,
+            tls_shared_name: None,
             transport: variable("HEADRACE_TRANSPORT")?.unwrap_or(default.transport),
             timeout: variable::<humantime::Duration>("HEADRACE_TIMEOUT")?.map_or(default.timeout, Into::into),
             flows: variable("HEADRACE_FLOWS")?.unwrap_or(default.flows),
@@ -109,6 +124,21 @@ impl Config {
             return Err(Error::invalid("the endpoint is empty; set HEADRACE_ENDPOINT to a node's HOST:PORT"));
         }
         Ok(seeds)
+    }
+
+    /// Whether the client will use TLS.
+    ///
+    /// # Errors
+    /// If the settings ask both for TLS and for an `http://` endpoint.
+    pub fn uses_tls(&self) -> Result<bool> {
+        let has = |scheme| self.endpoint.to_ascii_lowercase().split(',').any(|seed| seed.trim().starts_with(scheme));
+        let uses_tls = has("https://") || self.tls_ca.is_some() || self.tls_name.is_some();
+        if uses_tls && has("http://") {
+            return Err(Error::invalid(
+                "an http:// endpoint is unencrypted, but other settings ask for TLS; write https://, or unset them",
+            ));
+        }
+        Ok(uses_tls)
     }
 
     pub(crate) fn find_token(&self, first_seed: &Address) -> Option<String> {
@@ -161,7 +191,7 @@ impl FromStr for Address {
     fn from_str(text: &str) -> Result<Self> {
         let parse = || {
             let uri: Uri = text.to_ascii_lowercase().parse().ok()?;
-            let plain = matches!(uri.scheme_str(), None | Some("http")) && matches!(uri.path(), "" | "/");
+            let plain = matches!(uri.scheme_str(), None | Some("http" | "https")) && matches!(uri.path(), "" | "/");
             let host = uri.host().filter(|host| plain && !host.is_empty())?;
             let port = match uri.authority()?.as_str().strip_prefix(host)? {
                 "" => DEFAULT_PORT,
@@ -195,6 +225,18 @@ mod tests {
         for wrong in ["", "a:99999", "a:port", "a b", "s3://a", "http://a/bucket", "user@a", ":1"] {
             assert!(seeds(wrong).is_err(), "{wrong}");
         }
+    }
+
+    #[test]
+    fn any_sign_of_tls_turns_it_on_for_every_node() {
+        let uses_tls = |endpoint: &str, ca: Option<&str>| {
+            Config { endpoint: endpoint.into(), tls_ca: ca.map(Into::into), ..Config::default() }.uses_tls().ok()
+        };
+        assert_eq!(uses_tls("a,http://b", None), Some(false));
+        assert_eq!(uses_tls("a, HTTPS://b", None), Some(true));
+        assert_eq!(uses_tls("a", Some("ca.pem")), Some(true));
+        assert_eq!(uses_tls("http://a", Some("ca.pem")), None);
+        assert_eq!(uses_tls("http://a,https://b", None), None);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use headrace_proto::{Error, Kind, Result};
+use hyper_util::rt::TokioIo;
 use tokio::time::Instant;
 use tonic::{
     Request, Response, Status,
@@ -11,7 +12,7 @@ use tonic::{
     transport::Endpoint,
 };
 
-use crate::{config::Address, link::SILENCE};
+use crate::{config::Address, dial::Dialler, link::SILENCE};
 
 /// A channel to one node, for any of its services.
 pub type Channel = InterceptedService<tonic::transport::Channel, Credentials>;
@@ -31,13 +32,19 @@ impl Credentials {
     }
 
     /// Connects on first use, and again after a failure.
-    pub(crate) fn channel(&self, address: &Address) -> Channel {
+    pub(crate) fn channel(&self, dialler: &Dialler, address: &Address) -> Channel {
+        let target = (dialler.clone(), address.clone());
+        let dial = move |_| {
+            let (dialler, address) = target.clone();
+            async move { dialler.control(&address).await.map(TokioIo::new) }
+        };
+        // The dialler does TLS, so the scheme here decides nothing.
         let channel = Endpoint::from_shared(format!("http://{address}"))
             .expect("an address is a valid authority")
             .connect_timeout(SILENCE)
             .http2_keep_alive_interval(SILENCE / 2)
             .keep_alive_timeout(SILENCE)
-            .connect_lazy();
+            .connect_with_connector_lazy(tower::service_fn(dial));
         InterceptedService::new(channel, self.clone())
     }
 }

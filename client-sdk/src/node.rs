@@ -19,7 +19,7 @@ use crate::{
     client::Shared,
     config::Address,
     control::{self, Channel, after},
-    link::{Answer, Body, Link, SILENCE, local, rdma::Rails, tcp},
+    link::{Answer, Body, Link, SILENCE, local, rdma::Rails, stream},
 };
 
 /// How long calls wait for a node that is down to restart or be replaced. After that they fail at once.
@@ -90,7 +90,7 @@ impl Node {
     }
 
     pub fn channel(&self) -> Channel {
-        self.channel.get_or_init(|| self.shared.credentials.channel(&self.address)).clone()
+        self.channel.get_or_init(|| self.shared.channel(&self.address)).clone()
     }
 
     /// Sends one request. `body` is back in place when this returns.
@@ -276,7 +276,9 @@ impl Node {
                 Err(error) => tracing::debug!(%error, "not using the local transport"),
             }
         }
-        Ok((tcp::connect(&self.address.host, &session, self.shared.fresh.clone()).await?, Transport::Tcp))
+        let socket =
+            self.shared.dialler.data(&Address { port: session.data_port as u16, ..self.address.clone() }).await?;
+        Ok((stream::start(socket, &session, self.shared.fresh.clone(), None)?, Transport::Tcp))
     }
 }
 

@@ -18,6 +18,11 @@ use crate::{
     read::{Reader, probe},
 };
 
+/// What a node needs to check its own certificate as its clients will.
+pub mod tls {
+    pub use crate::tls::{Authorities, provider, read_certificates, server_name};
+}
+
 /// How far along the hash order a chunk is sought before it counts as lost. Readers look less far, but repair
 /// brings home what a change of the map has left out there.
 const AUDITED_STAND_INS: usize = 8;
@@ -29,7 +34,7 @@ pub struct Peers(pub Client);
 impl Peers {
     /// An authenticated gRPC channel to any address.
     pub fn channel(&self, address: &str) -> Result<Channel> {
-        Ok(self.0.shared().credentials.channel(&address.parse()?))
+        Ok(self.0.shared().channel(&address.parse()?))
     }
 
     pub async fn has_chunk(&self, node: NodeId, chunk: ChunkId<'_>) -> Result<bool> {

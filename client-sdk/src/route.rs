@@ -81,7 +81,9 @@ impl<'a> Step<'a> {
             let mut failures = Vec::new();
             for node in self.view.any_order() {
                 match node.ask(self.deadline, &call).await {
-                    Err(error) if is_passing(&error) => failures.push(Failure::at(&node, error)),
+                    Err(error) if is_passing(&error) || error.kind() == Kind::Untrusted => {
+                        failures.push(Failure::at(&node, error));
+                    }
                     result => return result,
                 }
             }
@@ -214,7 +216,7 @@ impl Search {
 
     pub fn failed(&mut self, node: &Node, error: Error) {
         // Another replica may serve what one node's drive cannot.
-        let local = is_passing(&error) || matches!(error.kind(), Kind::Internal | Kind::Corrupt);
+        let local = is_passing(&error) || matches!(error.kind(), Kind::Internal | Kind::Corrupt | Kind::Untrusted);
         if !local {
             self.stop();
             self.missed = false;

@@ -149,7 +149,7 @@ async fn follow(
 }
 
 async fn open(shared: &Shared, source: &Address, request: WatchMapRequest) -> Result<Streaming<EncodedMap>> {
-    let mut cache = CacheClient::new(shared.credentials.channel(source));
+    let mut cache = CacheClient::new(shared.channel(source));
     control::reply(source, after(2 * SILENCE), cache.watch_map(request)).await
 }
 

@@ -2,6 +2,7 @@
 
 use std::{
     num::{NonZeroU8, NonZeroUsize},
+    path::PathBuf,
     time::Duration,
 };
 
@@ -9,7 +10,7 @@ use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 use headrace::{Client, Config, Transport};
 
-use crate::{bench, bucket, drive, membership, objects, transfer, units};
+use crate::{bench, bucket, drive, membership, objects, token, transfer, units};
 
 /// Stores and fetches objects in Headrace, a cache on a cluster's NVMe drives.
 #[derive(Parser)]
@@ -42,6 +43,9 @@ pub enum Command {
     /// Create, list and remove buckets
     #[command(subcommand)]
     Bucket(bucket::Command),
+    /// Create, list and revoke access tokens
+    #[command(subcommand)]
+    Token(token::Command),
     /// Show each node's state, drives, transport and warnings
     Status,
     /// List, drain and forget a cluster's nodes
@@ -69,6 +73,12 @@ pub struct Connection {
     /// The access token [env: HEADRACE_TOKEN] [default: the one that your lone node saved]
     #[arg(long, global = true)]
     token: Option<String>,
+    /// Use TLS, and trust the CAs in this PEM file [env: HEADRACE_TLS_CA]
+    #[arg(long, global = true, value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+    /// The name in the nodes' certificates [env: HEADRACE_TLS_NAME] [default: the endpoint's host]
+    #[arg(long, global = true, value_name = "NAME")]
+    tls_name: Option<String>,
     /// How payload travels. Only auto falls back [env: HEADRACE_TRANSPORT] [default: auto]
     #[arg(long, global = true)]
     transport: Option<Transport>,
@@ -100,6 +110,8 @@ impl Connection {
         let mut config = Config::from_env()?;
         config.endpoint = self.endpoint.clone().unwrap_or(config.endpoint);
         config.token = self.token.clone().or(config.token);
+        config.tls_ca = self.tls_ca.clone().or(config.tls_ca);
+        config.tls_name = self.tls_name.clone().or(config.tls_name);
         config.transport = self.transport.unwrap_or(config.transport);
         config.timeout = self.timeout.unwrap_or(config.timeout);
         config.flows = self.flows.map_or(config.flows, Into::into);

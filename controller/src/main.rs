@@ -12,6 +12,7 @@ mod output;
 mod status;
 mod table;
 mod tally;
+mod token;
 mod transfer;
 mod units;
 
@@ -73,6 +74,7 @@ async fn dispatch(Cli { connection, command, .. }: Cli, output: Output) -> Resul
         Command::Ls(list) => list.run(&client()?, output).await,
         Command::Rm(remove) => remove.run(&client()?, output).await,
         Command::Bucket(command) => command.run(&client()?, output).await,
+        Command::Token(command) => command.run(&client()?, output).await,
         Command::Status => status::run(&client()?, output).await,
         Command::Node(command) => command.run(&client()?, output).await,
         Command::Drive(command) => command.run(&client()?, output).await,

@@ -33,7 +33,10 @@ impl Cli {
 
     pub fn with_config(self, config: &Config) -> Self {
         let cli = self.env("HEADRACE_ENDPOINT", &config.endpoint);
-        config.token.iter().fold(cli, |cli, token| cli.env("HEADRACE_TOKEN", token))
+        let tls_ca = config.tls_ca.as_ref().map(|path| path.display().to_string());
+        [("HEADRACE_TOKEN", &config.token), ("HEADRACE_TLS_CA", &tls_ca), ("HEADRACE_TLS_NAME", &config.tls_name)]
+            .into_iter()
+            .fold(cli, |cli, (name, value)| value.iter().fold(cli, |cli, value| cli.env(name, value)))
     }
 
     pub fn env(mut self, name: &str, value: &str) -> Self {

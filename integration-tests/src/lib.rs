@@ -5,6 +5,7 @@
 //! background needs a multi-threaded runtime.
 
 pub mod behaviour;
+mod certificates;
 mod cli;
 mod cluster;
 mod content;
@@ -18,6 +19,7 @@ mod support;
 mod workload;
 
 pub use behaviour::Target;
+pub use certificates::Certificate;
 pub use cli::{Cli, Output};
 pub use cluster::Cluster;
 pub use content::Content;

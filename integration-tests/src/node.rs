@@ -10,9 +10,9 @@ use std::{
 use headrace::{Client, Config, Transport};
 use headrace_proto::grpc::{Empty, NodeStatus, admin_client::AdminClient};
 use tempfile::TempDir;
-use tonic::transport::Channel;
+use tonic::transport::{self, Channel, ClientTlsConfig};
 
-use crate::{Cli, Etcd, Host, Ports, Process, binary, command, wait_until};
+use crate::{Certificate, Cli, Etcd, Host, Ports, Process, binary, command, wait_until};
 
 /// The admin token of every node whose test does not say otherwise.
 pub const TOKEN: &str = "integration-test-token-0123456789abcdef";
@@ -24,11 +24,12 @@ pub struct NodeSpec {
     env: Vec<(String, String)>,
     wrapper: Vec<String>,
     ip: String,
+    certificate: Option<Certificate>,
 }
 
 impl Default for NodeSpec {
     fn default() -> Self {
-        Self { flags: Vec::new(), env: Vec::new(), wrapper: Vec::new(), ip: "127.0.0.1".into() }
+        Self { flags: Vec::new(), env: Vec::new(), wrapper: Vec::new(), ip: "127.0.0.1".into(), certificate: None }
             .flag("--memory", "64MiB")
             .flag("--capacity", "256MiB")
             .flag("--workers", 2)
@@ -64,6 +65,14 @@ impl NodeSpec {
 
     pub fn etcd(self, etcd: &Etcd) -> Self {
         self.flag("--etcd", etcd.url())
+    }
+
+    /// Serves TLS. The node's clients here trust the certificate's CA, and expect its first name.
+    pub fn tls(self, certificate: &Certificate) -> Self {
+        Self { certificate: Some(certificate.clone()), ..self }
+            .flag("--tls-cert", certificate.cert().display())
+            .flag("--tls-key", certificate.key().display())
+            .flag("--tls-ca", certificate.ca().display())
     }
 
     /// Runs the node through a program that executes it in place, such as `prlimit`.
@@ -177,6 +186,8 @@ impl Node {
         config.endpoint = self.endpoint.clone();
         config.token = self.spec.value("--token").map(Into::into);
         config.transport = Transport::Tcp;
+        (config.tls_ca, config.tls_name) =
+            self.spec.certificate.as_ref().map(|own| (own.ca(), own.name.clone())).unzip();
         config
     }
 
@@ -186,7 +197,11 @@ impl Node {
 
     /// For gRPC calls without the SDK.
     pub fn channel(&self) -> Channel {
-        Channel::from_shared(format!("http://{}", self.endpoint)).expect("the node serves").connect_lazy()
+        let at = |scheme| Channel::from_shared(format!("{scheme}://{}", self.endpoint)).expect("the node serves");
+        let Some(certificate) = &self.spec.certificate else { return at("http").connect_lazy() };
+        let ca = transport::Certificate::from_pem(std::fs::read(certificate.ca()).expect("read the CA"));
+        let tls = ClientTlsConfig::new().ca_certificate(ca).domain_name(&certificate.name);
+        at("https").tls_config(tls).expect("a usable CA").connect_lazy()
     }
 
     /// A gRPC request with the node's token.

@@ -8,10 +8,10 @@ use headrace_proto::{
     grpc::{EVERY_BUCKET, Right, hash_secret, new_secret},
 };
 
-use crate::catalog::Catalog;
+use crate::{catalog::Catalog, node::Node};
 
 /// A caller whose token was good when it connected.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Caller {
     /// Has the node's own token.
     Root,
@@ -50,6 +50,19 @@ impl Caller {
         let rights = &catalog.token(hash).ok_or_else(unknown)?.rights;
         let granted = [bucket, EVERY_BUCKET].into_iter().filter_map(|scope| Right::try_from(*rights.get(scope)?).ok());
         Ok(granted.max().unwrap_or(Right::None))
+    }
+}
+
+impl Node {
+    /// Ends once the caller's token has been revoked, with the error to tell it.
+    pub async fn revoked(&self, caller: &Caller) -> Error {
+        let mut catalogs = self.cluster.watch_catalog();
+        loop {
+            if let Err(error) = caller.right_on(&self.cluster.catalog(), EVERY_BUCKET) {
+                return error;
+            }
+            catalogs.changed().await.expect("the node holds the sender");
+        }
     }
 }
 

@@ -7,12 +7,14 @@ mod catalog;
 mod cluster;
 mod control;
 mod data;
+mod lobby;
 mod node;
 mod objects;
 mod settings;
 mod startup;
 mod status;
 mod sweeper;
+mod tls;
 mod topology;
 
 use std::{io::IsTerminal, process::ExitCode};

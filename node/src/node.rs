@@ -13,6 +13,7 @@ use crate::{
     data::{Rdma, Tickets},
     status::Machine,
     sweeper::Retired,
+    tls::Tls,
 };
 
 pub struct Node {
@@ -26,6 +27,7 @@ pub struct Node {
     pub peers: Peers,
     pub retired: Retired,
     pub root_token_hash: String,
+    pub tls: Option<Tls>,
     pub tickets: Tickets,
     pub rdma: Rdma,
     /// What every session tells its client, but for the node and the ticket.

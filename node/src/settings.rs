@@ -11,7 +11,7 @@ use bytesize::ByteSize;
 use clap::{Parser, builder::BoolishValueParser};
 use headrace_store::Drives;
 
-use crate::{cluster::ClusterSettings, data::RdmaSettings};
+use crate::{cluster::ClusterSettings, data::RdmaSettings, tls::TlsSettings};
 
 const MIN_MEMORY: ByteSize = ByteSize::mib(64);
 const DEFAULT_CAPACITY: ByteSize = ByteSize::gib(10);
@@ -40,7 +40,7 @@ pub struct Settings {
     #[arg(long, env = "HEADRACE_LISTEN", value_name = "HOST:PORT", value_parser = address, default_value = headrace::DEFAULT_ENDPOINT)]
     pub listen: SocketAddr,
 
-    /// Allow unencrypted TCP and RDMA off loopback
+    /// Allow RDMA, which is never encrypted, and without --tls-cert plain TCP off loopback
     #[arg(long, env = "HEADRACE_TRUSTED_NETWORK", value_parser = BoolishValueParser::new())]
     pub trusted_network: bool,
 
@@ -73,6 +73,9 @@ pub struct Settings {
     pub log: String,
 
     #[command(flatten)]
+    pub tls: TlsSettings,
+
+    #[command(flatten)]
     pub rdma: RdmaSettings,
 
     #[command(flatten)]
@@ -82,9 +85,10 @@ pub struct Settings {
 impl Settings {
     pub fn check(&self) -> Result<()> {
         ensure!(
-            self.allows_plain(),
+            self.tls.is_on() || self.allows_plain(),
             "listening on {} would send tokens and objects over the network unencrypted\n\n\
-             hint: listen on 127.0.0.1, or pass --trusted-network if only trusted hosts can reach or observe that network",
+             hint: pass --tls-cert and --tls-key, listen on 127.0.0.1, or pass --trusted-network if only trusted hosts \
+             can reach or observe that network",
             self.listen
         );
         self.cluster.check(self.token.is_some(), self.listen)
@@ -92,7 +96,7 @@ impl Settings {
 
     /// Whether bytes may travel unencrypted.
     pub fn allows_plain(&self) -> bool {
-        self.listen.ip().is_loopback() || self.trusted_network
+        self.trusted_network || (self.listen.ip().is_loopback() && !self.tls.is_on())
     }
 
     pub fn name(&self) -> String {

@@ -31,6 +31,7 @@ use crate::{
     settings::Settings,
     status::Machine,
     sweeper::{self, Retired},
+    tls::Tls,
     topology,
 };
 
@@ -79,6 +80,7 @@ pub async fn run(settings: Settings) -> Result<()> {
 
 async fn build(settings: &Settings, retired: Retired, address: SocketAddr, session_offer: Session) -> Result<Node> {
     let token = access::root_token(settings.token.as_deref(), address)?;
+    let tls = Tls::start(&settings.tls)?;
     let drives = settings.drives()?;
     let found = Store::peek_identity(&settings.data_dir, &drives)?;
     let applicant = Applicant::apply(&settings.cluster, found, address).await?;
@@ -104,7 +106,7 @@ async fn build(settings: &Settings, retired: Retired, address: SocketAddr, sessi
         headrace_store::Config::new(&settings.data_dir, drives, Identity { cluster, node: NodeId::random() });
     config.replicas = settings.cluster.replicas;
     let store = Store::open(config, arena.registered().into())?;
-    let peers = peers(address, &token)?;
+    let peers = peers(address, &token, tls.as_ref())?;
 
     let id = store.identity().node;
     let member = Member {
@@ -125,6 +127,7 @@ async fn build(settings: &Settings, retired: Retired, address: SocketAddr, sessi
         peers,
         retired,
         root_token_hash: hash_secret(&token),
+        tls,
         tickets: Default::default(),
         rdma,
         session_offer,
@@ -135,7 +138,7 @@ async fn build(settings: &Settings, retired: Retired, address: SocketAddr, sessi
     })
 }
 
-fn peers(mut own_address: SocketAddr, token: &str) -> Result<Peers> {
+fn peers(mut own_address: SocketAddr, token: &str, tls: Option<&Tls>) -> Result<Peers> {
     if own_address.ip().is_unspecified() {
         own_address.set_ip(if own_address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
     }
@@ -144,6 +147,7 @@ fn peers(mut own_address: SocketAddr, token: &str) -> Result<Peers> {
     config.token = Some(token.into());
     // RDMA would make this node's memory remotely writable.
     config.transport = Transport::Tcp;
+    tls.inspect(|tls| tls.secure(&mut config));
     Ok(Peers(Client::new(config)?))
 }
 

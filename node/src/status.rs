@@ -12,7 +12,7 @@ use rustix::{
     time::{ClockId, clock_gettime},
 };
 
-use crate::{access::Caller, node::Node};
+use crate::{access::Caller, node::Node, tls::Tls};
 
 /// Below this share of huge pages, reads cost noticeably more.
 const ENOUGH_HUGE_PERCENT: u8 = 90;
@@ -73,6 +73,7 @@ impl Node {
             buckets: buckets.collect(),
             warnings: self.machine.warnings.clone(),
             member: self.cluster.status(),
+            certificate_expires_ms: self.tls.as_ref().map(Tls::expires_ms),
             nics: self.rdma.status(),
         }
     }

@@ -49,6 +49,8 @@ pub enum Kind {
     Io,
     /// The other side broke the protocol, or a node failed in a way that only its operator can fix.
     Internal,
+    /// A node's certificate was refused, or only one side uses TLS. Nothing was sent to that node.
+    Untrusted,
 }
 
 impl Error {
@@ -93,7 +95,7 @@ impl From<Error> for Status {
             Kind::OutOfRange => Code::OutOfRange,
             Kind::NoSuchBucket | Kind::Gone => Code::NotFound,
             Kind::AlreadyExists => Code::AlreadyExists,
-            Kind::Unauthenticated => Code::Unauthenticated,
+            Kind::Unauthenticated | Kind::Untrusted => Code::Unauthenticated,
             Kind::Denied => Code::PermissionDenied,
             Kind::Unavailable => Code::Unavailable,
             Kind::Moved | Kind::Origin => Code::FailedPrecondition,
@@ -118,6 +120,9 @@ impl From<Status> for Error {
         }
         // No node wrote this status: it comes from the gRPC stack, whose innermost cause says the most.
         let cause = std::iter::successors(std::error::Error::source(&status), |cause| cause.source()).last();
+        if let Some(own) = cause.and_then(|cause| cause.downcast_ref::<Self>()) {
+            return own.clone();
+        }
         let kind = match status.code() {
             Code::Unimplemented | Code::InvalidArgument | Code::OutOfRange => Kind::Invalid,
             _ => Kind::Unavailable,

@@ -28,6 +28,7 @@ from ._errors import (
     UnauthenticatedError,
     UnavailableError,
     UnconfirmedError,
+    UntrustedError,
 )
 from ._files import Reader, Writer
 from ._handles import Entry
@@ -61,6 +62,7 @@ __all__ = [
     "UnauthenticatedError",
     "UnavailableError",
     "UnconfirmedError",
+    "UntrustedError",
     "Writer",
     "__version__",
 ]

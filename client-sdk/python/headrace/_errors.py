@@ -47,6 +47,10 @@ class DeniedError(Error, PermissionError):
     """The token lacks the right."""
 
 
+class UntrustedError(Error, ConnectionError):
+    """A node's certificate was refused, or only one side uses TLS."""
+
+
 class UnavailableError(Error, ConnectionError):
     """No node can serve this now. A write did not take effect, so the call may be repeated."""
 

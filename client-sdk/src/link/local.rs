@@ -47,7 +47,7 @@ pub(crate) async fn connect(session: &Session, fresh: FreshMemory) -> Result<Lin
 }
 
 /// The regions that the node has been shown.
-pub(super) struct Sharing {
+pub(crate) struct Sharing {
     attached: HashMap<u32, Weak<SharedFile>>,
     to_send: mpsc::Sender<Arc<SharedFile>>,
 }

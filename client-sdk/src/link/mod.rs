@@ -5,8 +5,7 @@ mod calls;
 pub(crate) mod local;
 #[cfg_attr(not(feature = "rdma"), path = "no_rdma.rs")]
 pub(crate) mod rdma;
-mod stream;
-pub(crate) mod tcp;
+pub(crate) mod stream;
 
 use std::{
     sync::{

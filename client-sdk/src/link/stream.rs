@@ -37,7 +37,7 @@ const OUTBOX_BYTES: usize = 1 << 20;
 const MAX_VECTORS: usize = 512;
 
 /// Says hello on a new stream, and starts its driver.
-pub(super) fn start<S>(stream: S, session: &Session, fresh: FreshMemory, sharing: Option<Sharing>) -> Result<Link>
+pub(crate) fn start<S>(stream: S, session: &Session, fresh: FreshMemory, sharing: Option<Sharing>) -> Result<Link>
 where
     S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
@@ -102,7 +102,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Driver<S> {
             let direct = self.inbox.direct_space(&mut self.calls);
             let in_place = direct.is_some();
             let mut space = ReadBuf::new(direct.unwrap_or(&mut self.staging[..staging_len]));
-            ready!(Pin::new(&mut self.stream).poll_read(context, &mut space))?;
+            match ready!(Pin::new(&mut self.stream).poll_read(context, &mut space)) {
+                // That is how TLS reports a node that was killed.
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {}
+                read => read?,
+            }
             let len = space.filled().len();
             if len == 0 {
                 return Poll::Ready(Err(Error::unavailable("it closed the connection").into()));

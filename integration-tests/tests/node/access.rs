@@ -2,52 +2,12 @@
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
-use headrace_integration_tests::{Cli, Node, TOKEN, assert_mentions};
-use headrace_proto::grpc::{BucketName, LookupRequest, admin_client::AdminClient, cache_client::CacheClient};
-use tonic::{Code, Request, Status};
+use headrace_integration_tests::{Cli, Node, assert_mentions};
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 use tonic_reflection::pb::v1::{
     ServerReflectionRequest, server_reflection_client::ServerReflectionClient,
     server_reflection_request::MessageRequest, server_reflection_response::MessageResponse,
 };
-
-use crate::{expect_stock, stock};
-
-#[tokio::test]
-async fn every_call_needs_the_token() {
-    let node = Node::start();
-    let bucket = stock(&node).await.info().await.unwrap();
-    let near_misses = [format!("Bearer {TOKEN}x"), format!("Bearer {}", &TOKEN[1..]), "Bearer ".into()];
-    for header in near_misses.into_iter().map(Some).chain([None]) {
-        let sign = |mut request: Request<()>| {
-            if let Some(header) = &header {
-                request.metadata_mut().insert("authorization", header.parse().unwrap());
-            }
-            Ok::<_, Status>(request)
-        };
-        let mut cache = CacheClient::with_interceptor(node.channel(), sign);
-        let mut admin = AdminClient::with_interceptor(node.channel(), sign);
-        let name = || BucketName { name: bucket.name.clone() };
-        let refusals = [
-            cache.open_session(Request::new(Default::default())).await.err(),
-            cache.watch_map(Request::new(Default::default())).await.err(),
-            cache.get_bucket(name()).await.err(),
-            cache.lookup(LookupRequest { epoch: 1, bucket: bucket.id, keys: vec!["kept".into()] }).await.err(),
-            cache.list(Request::new(Default::default())).await.err(),
-            admin.create_bucket(bucket.clone()).await.err(),
-            admin.list_buckets(Request::new(Default::default())).await.err(),
-            admin.remove_bucket(name()).await.err(),
-            admin.get_node_status(Request::new(Default::default())).await.err(),
-        ];
-        for (call, refusal) in refusals.into_iter().enumerate() {
-            let refusal = refusal.unwrap_or_else(|| panic!("call {call} was served with {header:?}"));
-            assert_eq!(refusal.code(), Code::Unauthenticated, "call {call}: {refusal}");
-            assert_mentions(refusal.message(), &["HEADRACE_TOKEN"]);
-        }
-    }
-    expect_stock(&node).await;
-    assert!(!node.log().contains(TOKEN));
-}
 
 #[test]
 fn a_lone_node_saves_a_token_for_its_own_user_alone() {

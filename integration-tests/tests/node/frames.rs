@@ -134,14 +134,14 @@ async fn a_thousand_stalled_clients_shut_nobody_out() {
 }
 
 /// Speaks to the data port of a node without the SDK.
-struct Raw<'a> {
+pub struct Raw<'a> {
     node: &'a Node,
     channel: Channel,
     bucket: BucketId,
 }
 
 impl<'a> Raw<'a> {
-    async fn new(node: &'a Node) -> Self {
+    pub async fn new(node: &'a Node) -> Self {
         Self { node, channel: node.channel(), bucket: stock(node).await.info().await.unwrap().bucket_id() }
     }
 
@@ -163,18 +163,18 @@ impl<'a> Raw<'a> {
     }
 
     /// A request that announces `payload_len` bytes.
-    fn request(&self, id: u32, key: &str, operation: Operation, payload_len: usize) -> Vec<u8> {
+    pub fn request(&self, id: u32, key: &str, operation: Operation, payload_len: usize) -> Vec<u8> {
         encode(&self.frame(id, key, operation, Payload::Inline), payload_len)
     }
 
-    async fn send(&self, bytes: &[u8]) -> TcpStream {
+    pub async fn send(&self, bytes: &[u8]) -> TcpStream {
         let mut stream = TcpStream::connect(self.node.address(1)).await.unwrap();
         stream.write_all(bytes).await.unwrap();
         stream
     }
 
     /// Sends bytes on a new connection. Returns the first reply, or the goodbye once the node has closed it.
-    async fn exchange(&self, bytes: &[u8]) -> Result<Reply, Error> {
+    pub async fn exchange(&self, bytes: &[u8]) -> Result<Reply, Error> {
         let (mut stream, mut decoder, mut space) = (self.send(bytes).await, Decoder::default(), [0; 4096]);
         let mut goodbye = None;
         loop {
@@ -194,7 +194,7 @@ impl<'a> Raw<'a> {
     }
 }
 
-fn encode(frame: &Frame, payload_len: usize) -> Vec<u8> {
+pub fn encode(frame: &Frame, payload_len: usize) -> Vec<u8> {
     let mut bytes = Vec::new();
     frame::encode(&mut bytes, frame, &vec![0; checksum::sums_len(payload_len)], payload_len);
     bytes

@@ -7,6 +7,8 @@ mod eviction;
 mod frames;
 mod resources;
 mod startup;
+mod tls;
+mod tokens;
 mod transports;
 
 use headrace::Bucket;

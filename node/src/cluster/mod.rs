@@ -120,6 +120,11 @@ impl Cluster {
         self.catalogs.current()
     }
 
+    /// Changes after each new catalog has come into force.
+    pub fn watch_catalog(&self) -> watch::Receiver<u64> {
+        self.catalogs.revision.subscribe()
+    }
+
     /// The catalog, brought up to date if it lacks what the caller `needs`.
     pub async fn catalog_with(&self, needs: impl Fn(&Catalog) -> bool) -> Result<Guard<Arc<Catalog>>> {
         let catalog = self.catalog();

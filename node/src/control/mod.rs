@@ -2,8 +2,9 @@
 
 mod admin;
 mod cache;
+mod connection;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use anyhow::Result;
 use headrace_proto::grpc::{
@@ -11,17 +12,12 @@ use headrace_proto::grpc::{
     peer_server::PeerServer,
 };
 use tokio::net::TcpListener;
-use tonic::{
-    Request, Status,
-    service::interceptor::InterceptedService,
-    transport::{Server, server::TcpIncoming},
-};
+use tonic::{Request, Status, service::Routes};
 
-use crate::{access::Caller, node::Node};
+use crate::{access::Caller, lobby, node::Node};
 
-/// How long a connection may be silent before TCP checks that its client still exists.
-pub const KEEPALIVE: Duration = Duration::from_secs(60);
-const MAX_CALLS_PER_CONNECTION: u32 = 256;
+/// A health check needs no token, and names only a service.
+const MAX_HEALTH_REQUEST_BYTES: usize = 1024;
 
 /// The node, as its gRPC services see it.
 #[derive(Clone)]
@@ -35,44 +31,26 @@ pub async fn serve(node: Arc<Node>, listener: TcpListener) -> Result<()> {
             .register_encoded_file_descriptor_set(grpc::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let known_caller = {
-        let node = node.clone();
-        move |request: Request<()>| {
-            Caller::identify(secret(&request), &node.root_token_hash, &node.cluster.catalog())?;
-            Ok::<_, Status>(request)
-        }
-    };
-    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true)).with_keepalive(Some(KEEPALIVE));
-    Server::builder()
-        .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
-        .add_service(health)
-        .add_service(InterceptedService::new(reflection().build_v1()?, known_caller.clone()))
-        .add_service(InterceptedService::new(reflection().build_v1alpha()?, known_caller))
+    let routes = Routes::new(health.max_decoding_message_size(MAX_HEALTH_REQUEST_BYTES))
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?)
         .add_service(CacheServer::new(Service(node.clone())))
         .add_service(AdminServer::new(Service(node.clone())))
         .add_service(MembershipServer::new(Service(node.clone())))
         .add_service(PeerServer::new(Service(node.clone())))
-        .serve_with_incoming_shutdown(incoming, node.stopped())
-        .await?;
+        .prepare();
+    let serve = |socket, visitor| connection::serve(node.clone(), routes.clone(), socket, visitor);
+    tokio::select! {
+        () = lobby::accept(listener, serve) => {}
+        () = node.stopped() => {}
+    }
     Ok(())
 }
 
 impl Service {
-    /// Every method starts here.
-    pub async fn open<T: Sync>(&self, request: Request<T>) -> Result<(Caller, T), Status> {
-        let identify = |catalog: &_| Caller::identify(secret(&request), &self.0.root_token_hash, catalog);
-        // A token made a moment ago may not have reached this node yet.
-        let caller = identify(&*self.0.cluster.catalog_with(|catalog| identify(catalog).is_ok()).await?)?;
+    /// Every method starts here, with the caller that `connection` has identified.
+    pub async fn open<T: Sync>(&self, mut request: Request<T>) -> Result<(Caller, T), Status> {
+        let caller = request.extensions_mut().remove().ok_or_else(|| Status::internal("the call has no caller"))?;
         Ok((caller, request.into_inner()))
     }
-}
-
-fn secret<T>(request: &Request<T>) -> Option<&str> {
-    let header = request.metadata().get("authorization")?.to_str().unwrap_or_default();
-    Some(
-        header
-            .split_once(' ')
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-            .map_or("", |(_, secret)| secret),
-    )
 }

@@ -5,19 +5,23 @@ mod rdma;
 mod session;
 mod stream;
 mod tickets;
+mod tls;
 mod wire;
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, sync::Arc};
 
 use futures::future::OptionFuture;
 use headrace_fabric::socket;
 use headrace_proto::{Ticket, connection::WINDOW, grpc::Session};
 pub use rdma::{Rdma, RdmaSettings};
-use rustix::net::sockopt;
 pub use tickets::Tickets;
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use tokio_rustls::server::TlsStream;
 
-use crate::{control::KEEPALIVE, node::Node};
+use crate::{
+    lobby::{self, Visitor},
+    node::Node,
+};
 
 /// The sockets that sessions arrive on.
 pub struct Listeners {
@@ -41,38 +45,37 @@ impl Listeners {
 
 /// Hands each connection to the next worker, until the node stops.
 pub async fn accept(node: Arc<Node>, Listeners { tcp, local }: Listeners) {
-    loop {
-        let started = tokio::select! {
-            accepted = tcp.accept() => accepted.and_then(|(socket, _)| start_tcp(&node, socket)),
-            Some(accepted) = OptionFuture::from(local.as_ref().map(UnixListener::accept)) => {
-                accepted.and_then(|(socket, _)| start_local(&node, socket))
-            }
-            () = node.stopped() => return,
-        };
-        if let Some(error) = started.err().filter(|error| error.kind() != io::ErrorKind::NotConnected) {
-            tracing::warn!(%error, "cannot accept a connection; if files have run out, raise `ulimit -n`");
-            tokio::time::sleep(Duration::from_millis(100)).await;
-        }
+    let local = local.map(|local| lobby::accept(local, |socket, visitor| start_local(node.clone(), socket, visitor)));
+    tokio::select! {
+        () = lobby::accept(tcp, |socket, visitor| start_tcp(node.clone(), socket, visitor)) => {}
+        Some(()) = OptionFuture::from(local) => {}
+        () = node.stopped() => {}
     }
 }
 
-fn start_tcp(node: &Arc<Node>, socket: TcpStream) -> io::Result<()> {
+/// The handshake happens here, so that strangers cannot keep workers busy with signatures.
+async fn start_tcp(node: Arc<Node>, socket: TcpStream, visitor: Arc<Visitor>) -> io::Result<()> {
+    let same_host = socket::tune_tcp(&socket)?;
+    let (socket, tls) = match &node.tls {
+        Some(tls) => tls.accept(socket).await.map(TlsStream::into_inner).map(|(socket, tls)| (socket, Some(tls)))?,
+        None => (socket, None),
+    };
     let socket = socket.into_std()?;
     // The ring does the waiting; on a non-blocking socket some kernels would hand it back.
     socket.set_nonblocking(false)?;
-    let same_host = socket::tune_tcp(&socket)?;
-    sockopt::set_socket_keepalive(&socket, true)?;
-    sockopt::set_tcp_keepidle(&socket, KEEPALIVE)?;
     let served = node.clone();
-    node.workers.spawn(move || stream::serve(served, wire::Plain::new(socket, same_host)));
+    match tls {
+        Some(tls) => node.workers.spawn(move || stream::serve(served, tls::Encrypted::new(socket, tls), visitor)),
+        None => node.workers.spawn(move || stream::serve(served, wire::Plain::new(socket, same_host), visitor)),
+    }
     Ok(())
 }
 
-fn start_local(node: &Arc<Node>, socket: UnixStream) -> io::Result<()> {
+async fn start_local(node: Arc<Node>, socket: UnixStream, visitor: Arc<Visitor>) -> io::Result<()> {
     let socket = socket.into_std()?;
     socket.set_nonblocking(false)?;
     socket::tune_local(&socket)?;
     let served = node.clone();
-    node.workers.spawn(move || stream::serve(served, local::Local::new(socket)));
+    node.workers.spawn(move || stream::serve(served, local::Local::new(socket), visitor));
     Ok(())
 }

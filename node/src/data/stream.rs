@@ -19,14 +19,14 @@ use headrace_proto::{
     frame::{self, Decoder, Delivery, Frame, Payload, Received, Reply, Request, malformed},
 };
 use headrace_ring::{sleep, spawn, yield_to_ring};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, oneshot};
 
 use super::{
     local::Offer,
     session::{Job, Permit, Seat, Served, Session, Upload, Window},
     wire::Wire,
 };
-use crate::node::Node;
+use crate::{access::Caller, lobby::Visitor, node::Node};
 
 /// How long a connection may take to show its ticket.
 const HELLO_WITHIN: Duration = Duration::from_secs(5);
@@ -39,7 +39,7 @@ const DIRECT_BYTES: usize = 32 << 10;
 /// A batch of gets is answered so many at a time, so that the client takes in the first while the node finds the rest.
 const GETS_PER_TURN: usize = 16;
 
-pub async fn serve<W: Wire>(node: Arc<Node>, wire: W) {
+pub async fn serve<W: Wire>(node: Arc<Node>, wire: W, visitor: Arc<Visitor>) {
     let Ok(seat) = Seat::take(node) else { return };
     let link = Rc::new(Link {
         wire,
@@ -54,9 +54,16 @@ pub async fn serve<W: Wire>(node: Arc<Node>, wire: W) {
     });
     let writer = spawn(link.clone().write());
     let converse = async {
-        let reader = spawn(Reader::new(link.clone()).run());
+        let (introduce, introduced) = oneshot::channel();
+        let reader = spawn(Reader::new(link.clone()).run(introduce));
+        let revoked = async {
+            let caller = introduced.await.ok()?;
+            visitor.admit();
+            Some(link.seat.0.revoked(&caller).await)
+        };
         let reason = tokio::select! {
             Err(reason) = reader => reason,
+            Some(reason) = revoked => reason,
             () = link.seat.0.stopped() => Error::unavailable("it is stopping"),
         };
         tracing::debug!(%reason, "a session ends");
@@ -74,6 +81,7 @@ pub async fn serve<W: Wire>(node: Arc<Node>, wire: W) {
     tokio::select! {
         () = converse => {}
         _ = writer => {}
+        () = visitor.evicted() => {}
         () = link.watch() => tracing::warn!("reset a session whose client stopped sending or receiving"),
     }
     // Requests that are still running must not queue memory that nobody will send.
@@ -255,7 +263,7 @@ impl<W: Wire> Reader<W> {
         }
     }
 
-    async fn run(mut self) -> Result<Infallible> {
+    async fn run(mut self, introduce: oneshot::Sender<Caller>) -> Result<Infallible> {
         let hello = tokio::select! {
             hello = self.frame() => hello?,
             () = sleep(HELLO_WITHIN) => return Err(Error::unavailable("no ticket came in time")),
@@ -264,7 +272,9 @@ impl<W: Wire> Reader<W> {
             return Err(malformed("a session starts with a hello of this protocol version"));
         };
         let node = &self.link.seat.0;
-        let session = Rc::new(Session::new(node.clone(), node.tickets.redeem(ticket)?));
+        let caller = node.tickets.redeem(ticket)?;
+        let _ = introduce.send(caller.clone());
+        let session = Rc::new(Session::new(node.clone(), caller));
         self.link.session.get_or_init(|| session.clone());
         let mut gets = 0;
         loop {

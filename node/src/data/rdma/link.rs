@@ -7,7 +7,6 @@ use std::{
     cell::{Cell, RefCell},
     collections::HashMap,
     convert::Infallible,
-    future::pending,
     pin::pin,
     rc::Rc,
     time::Duration,
@@ -24,7 +23,7 @@ use headrace_proto::{
 use headrace_ring::{readable, sleep, spawn, yield_now};
 use tokio::sync::{Notify, oneshot};
 
-use super::{Lifeline, reads_every_bucket};
+use super::Lifeline;
 use crate::{
     access::Caller,
     data::session::{Job, Permit, Seat, Served, Session, Upload, Window},
@@ -32,8 +31,6 @@ use crate::{
 
 /// How long a client gets to read the goodbye.
 const LINGER: Duration = Duration::from_secs(1);
-/// How often a caller that can read the arena without asking is checked for still having that right.
-const RECHECK_RIGHTS: Duration = Duration::from_secs(1);
 /// No request is started while this much of the replies waits for the client to read.
 const UNSENT_BYTES: usize = 256 << 10;
 /// From this size on, a reply follows its WRITE at once. Smaller ones share a message.
@@ -54,23 +51,15 @@ pub async fn serve(seat: Seat, caller: Caller, may_pull: bool, framed: Framed, l
         has_work: Notify::new(),
         became_busy: Notify::new(),
     });
-    let lost_right = async {
-        if !may_pull || matches!(caller, Caller::Root) {
-            return pending().await;
-        }
-        while reads_every_bucket(node, &caller) {
-            sleep(RECHECK_RIGHTS).await;
-        }
-    };
     let leave = async {
         let reason = tokio::select! {
-            () = node.stopped() => "it is stopping",
-            () = lost_right => "the token's rights have changed",
+            () = node.stopped() => Error::unavailable("it is stopping"),
+            reason = node.revoked(&caller) => reason,
         };
         // Every request that was started is answered first: that is what the goodbye promises.
         link.accepts_requests.set(false);
         link.window.idle().await;
-        link.push(&Frame::Goodbye(Error::unavailable(reason)));
+        link.push(&Frame::Goodbye(reason));
         sleep(LINGER).await;
     };
     let driver = spawn(link.clone().drive());

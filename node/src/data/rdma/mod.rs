@@ -157,7 +157,7 @@ impl Node {
         let port = self.rdma.ports.iter().find(|port| port.nic.gid(gid.into()).is_ok_and(|own| own == gid));
         let port = port.ok_or_else(|| Error::unavailable(format!("no NIC of the node is up at {gid}")))?;
 
-        let may_pull = reads_every_bucket(self, &caller);
+        let may_pull = caller.may(&self.cluster.catalog(), EVERY_BUCKET, Right::Read);
         let access = if may_pull { PeerAccess::Read } else { PeerAccess::None };
         let mut queue_pair = QueuePair::new(&port.nic, gid.into(), access).map_err(unavailable)?;
         queue_pair.connect(&peer).map_err(unavailable)?;
@@ -169,8 +169,4 @@ impl Node {
         self.workers.spawn_on(worker, move || link::serve(seat, caller, may_pull, Framed::new(queue_pair), lifeline));
         Ok(stream)
     }
-}
-
-fn reads_every_bucket(node: &Node, caller: &Caller) -> bool {
-    caller.may(&node.cluster.catalog(), EVERY_BUCKET, Right::Read)
 }

@@ -1,0 +1,164 @@
+//! The node's certificate: checked before use, and replaced when its files change.
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow};
+use arc_swap::ArcSwap;
+use clap::Args;
+use headrace::peer::tls::{Authorities, provider, read_certificates, server_name};
+use rustls::{
+    ServerConfig,
+    pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject},
+};
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsAcceptor, server::TlsStream};
+use webpki::{EndEntityCert, KeyUsage};
+
+use crate::lobby::Refusal;
+
+const RELOAD_EVERY: Duration = Duration::from_secs(1);
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "TLS")]
+pub struct TlsSettings {
+    /// The node's certificate, then any intermediates, as PEM. It is read again whenever it changes
+    #[arg(long, env = "HEADRACE_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+
+    /// The certificate's private key, as PEM
+    #[arg(long, env = "HEADRACE_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+
+    /// The CAs that sign the nodes' certificates [default: those that the system trusts]
+    #[arg(long, env = "HEADRACE_TLS_CA", value_name = "FILE", requires = "tls_cert")]
+    tls_ca: Option<PathBuf>,
+
+    /// The name that every node's certificate must have [default: the node's address, or this certificate's first name]
+    #[arg(long, env = "HEADRACE_TLS_NAME", value_name = "NAME", requires = "tls_cert")]
+    tls_name: Option<String>,
+}
+
+impl TlsSettings {
+    pub fn is_on(&self) -> bool {
+        self.tls_cert.is_some()
+    }
+
+    /// Takes only a certificate that the other nodes would accept.
+    fn load(&self, cert: &Path, key: &Path) -> Result<Identity> {
+        let chain = read_certificates(cert)?;
+        let authorities = Authorities::load(self.tls_ca.as_deref())?;
+        let names = Vec::from_iter(self.tls_name.as_deref().map(server_name).transpose()?);
+        authorities.verify(&chain[0], &chain[1..], &names).map_err(|error| match error {
+            rustls::Error::InvalidCertificate(flaw) => {
+                anyhow!("the certificate in {cert:?} {}", authorities.explain(&flaw, &names))
+            }
+            error => anyhow!("cannot use the certificate in {cert:?}: {error}"),
+        })?;
+        let (name, expires) = describe(&chain[0]).with_context(|| format!("cannot use the certificate in {cert:?}"))?;
+
+        let secret = PrivateKeyDer::from_pem_file(key).map_err(|error| {
+            anyhow!("cannot read a private key from {key:?} ({error}); name an unencrypted PEM key")
+        })?;
+        let mut config = ServerConfig::builder_with_provider(provider())
+            .with_protocol_versions(&[&rustls::version::TLS13])?
+            .with_no_client_auth()
+            .with_single_cert(chain, secret)
+            .map_err(|error| anyhow!("the key in {key:?} does not go with the certificate in {cert:?}: {error}"))?;
+        config.alpn_protocols = vec![b"h2".into()];
+        // A resumed session would skip the check of the certificate.
+        config.send_tls13_tickets = 0;
+        Ok(Identity { acceptor: Arc::new(config).into(), name, expires })
+    }
+}
+
+struct Identity {
+    acceptor: TlsAcceptor,
+    name: Option<String>,
+    expires: UnixTime,
+}
+
+#[derive(Clone)]
+pub struct Tls {
+    settings: TlsSettings,
+    identity: Arc<ArcSwap<Identity>>,
+}
+
+impl Tls {
+    /// Loads the certificate, if one is named, and follows its files from then on.
+    pub fn start(settings: &TlsSettings) -> Result<Option<Self>> {
+        let Some((cert, key)) = settings.tls_cert.clone().zip(settings.tls_key.clone()) else { return Ok(None) };
+        let identity = Arc::new(ArcSwap::from_pointee(settings.load(&cert, &key)?));
+        let tls = Self { settings: settings.clone(), identity };
+        let follower = tls.clone();
+        // A thread, since a mounted secret may block its reader.
+        std::thread::Builder::new().name("certificates".into()).spawn(move || follower.follow(&cert, &key))?;
+        Ok(Some(tls))
+    }
+
+    pub async fn accept(&self, socket: TcpStream) -> io::Result<TlsStream<TcpStream>> {
+        let (peer, handshake) = (socket.peer_addr()?, self.identity.load().acceptor.accept(socket));
+        let refuse = |error: &io::Error| {
+            // A probe that only connects has not been refused.
+            if error.kind() == io::ErrorKind::InvalidData {
+                Refusal::Tls.note(peer, error);
+            }
+        };
+        handshake.await.inspect_err(refuse)
+    }
+
+    pub fn expires_ms(&self) -> u64 {
+        self.identity.load().expires.as_secs() * 1000
+    }
+
+    /// Makes the node's own client verify the other nodes.
+    pub fn secure(&self, config: &mut headrace::Config) {
+        config.endpoint.insert_str(0, "https://");
+        config.tls_ca = self.settings.tls_ca.clone();
+        config.tls_name = self.settings.tls_name.clone();
+        config.tls_shared_name = self.identity.load().name.clone();
+    }
+
+    /// Compares contents, since times and inodes say little across the links that Kubernetes swaps.
+    fn follow(&self, cert: &Path, key: &Path) {
+        let read = || [Some(cert), Some(key), self.settings.tls_ca.as_deref()].map(|file| std::fs::read(file?).ok());
+        let (mut in_use, mut complaint) = (None, String::new());
+        loop {
+            let found = Some(read());
+            if found != in_use {
+                match self.settings.load(cert, key) {
+                    Ok(identity) => {
+                        self.identity.store(Arc::new(identity));
+                        if std::mem::replace(&mut in_use, found).is_some() {
+                            tracing::info!(file = ?cert, "reloaded the certificate");
+                        }
+                        complaint.clear();
+                    }
+                    Err(error) if complaint == format!("{error:#}") => {}
+                    Err(error) => {
+                        complaint = format!("{error:#}");
+                        tracing::warn!("keeping the previous certificate, because {complaint}");
+                    }
+                }
+            }
+            std::thread::sleep(RELOAD_EVERY);
+        }
+    }
+}
+
+/// The name that the nodes probably share, and when the certificate expires.
+fn describe(certificate: &CertificateDer) -> Result<(Option<String>, UnixTime)> {
+    let parsed = EndEntityCert::try_from(certificate)?;
+    // Many unrelated certificates name localhost.
+    let name = parsed.valid_dns_names().min_by_key(|name| *name == "localhost").map(|name| name.replace('*', "node"));
+    // webpki tells the date only when it is past.
+    let end_of_time = UnixTime::since_unix_epoch(Duration::MAX);
+    match parsed.verify_for_usage(&[], &[], &[], end_of_time, KeyUsage::server_auth(), None, None) {
+        Err(webpki::Error::CertExpired { not_after, .. }) => Ok((name, not_after)),
+        _ => Err(anyhow!("it has no date of expiry")),
+    }
+}
