@@ -2,6 +2,14 @@
 
 mod availability;
 mod etcd;
+mod faults;
 mod membership;
 mod refusals;
 mod stock;
+mod sweeping;
+
+mod behaviour {
+    use headrace_integration_tests::{Cluster, Etcd, Node, behaviour_suite};
+
+    behaviour_suite!(Cluster::start_with(Etcd::start(), 2, vec![Node::spec().flag("--capacity", "1GiB"); 3]).into());
+}

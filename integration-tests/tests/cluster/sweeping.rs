@@ -1,0 +1,94 @@
+//! Heads and chunks that lie on different nodes stay in step.
+
+use headrace::{Bucket, CHUNK_BYTES, PutOptions};
+use headrace_integration_tests::{Cluster, Content, Etcd, MIB, Node, NodeSpec, create_bucket, eventually};
+use headrace_proto::{BucketId, CHUNKS_PER_STRIPE, Partition, placement::Map};
+
+const STRIPE_BYTES: usize = CHUNKS_PER_STRIPE as usize * CHUNK_BYTES;
+const TWO_STRIPES: Content = Content { seed: 1, len: STRIPE_BYTES + MIB };
+const NEAR: usize = 0;
+const FAR: usize = 1;
+
+#[tokio::test]
+async fn a_head_goes_when_another_node_evicts_one_of_its_chunks() {
+    let split = Split::start(Node::spec().flag("--capacity", "128MiB")).await;
+    let (bucket, key) = (&split.bucket, &split.keys(NEAR, FAR).next().unwrap());
+    let neighbour = &split.keys(NEAR, NEAR).next().unwrap();
+    let untouched = Content::new(2, MIB).put(bucket, neighbour).await;
+    TWO_STRIPES.put(bucket, key).await;
+
+    for filler in split.keys(FAR, FAR).take(64) {
+        Content::new(3, CHUNK_BYTES).put(bucket, &filler).await;
+    }
+    // No get has run into the gap.
+    eventually("the head is dropped", async || !bucket.exists(key).await.unwrap()).await;
+    assert_eq!(bucket.get(key).await, Ok(None));
+    untouched.expect_at(bucket, neighbour).await;
+}
+
+#[tokio::test]
+async fn replaced_and_deleted_versions_give_up_their_space_on_every_node() {
+    let split = Split::start(Node::spec()).await;
+    let (bucket, key) = (&split.bucket, &split.keys(NEAR, FAR).next().unwrap());
+    TWO_STRIPES.put(bucket, key).await;
+    split.expect_live_bytes([STRIPE_BYTES, MIB]).await;
+    Content::new(2, STRIPE_BYTES + 5).put(bucket, key).await;
+    split.expect_live_bytes([STRIPE_BYTES, 5]).await;
+    bucket.delete(key).await.unwrap();
+    split.expect_live_bytes([0, 0]).await;
+}
+
+#[tokio::test]
+async fn the_chunks_of_a_writer_that_died_give_up_their_space() {
+    let split = Split::start(Node::spec().flag("--abandon-after", "1s")).await;
+    let (bucket, keys) = (&split.bucket, Vec::from_iter(split.keys(NEAR, FAR).take(2)));
+    TWO_STRIPES.put(bucket, &keys[0]).await;
+
+    let mut writer = bucket.writer(&keys[1], PutOptions::default()).await.unwrap();
+    // A writer holds its last chunk back.
+    writer.write(Content::new(2, STRIPE_BYTES + CHUNK_BYTES + 1).bytes()).await.unwrap();
+    let written = async |node: usize| split.cluster.nodes[node].status().await.drives[0].written_bytes as usize;
+    eventually("its chunks are stored", async || {
+        written(NEAR).await > 2 * STRIPE_BYTES && written(FAR).await > CHUNK_BYTES
+    })
+    .await;
+    drop(writer);
+
+    split.expect_live_bytes([STRIPE_BYTES, MIB]).await;
+    TWO_STRIPES.expect_at(bucket, &keys[0]).await;
+}
+
+/// Three nodes with one replica, and a bucket whose keys can be chosen by where they lie.
+struct Split {
+    cluster: Cluster,
+    map: Map,
+    bucket: Bucket,
+    id: BucketId,
+}
+
+impl Split {
+    async fn start(spec: NodeSpec) -> Self {
+        let cluster = Cluster::start_with(Etcd::start(), 1, vec![spec; 3]);
+        let bucket = create_bucket(&cluster.client(), "split").await;
+        Self { map: cluster.wait_until_at_rest(), id: bucket.info().await.unwrap().bucket_id(), bucket, cluster }
+    }
+
+    /// The keys whose head and first stripe lie on one node, and whose second stripe on the other.
+    fn keys(&self, first: usize, second: usize) -> impl Iterator<Item = String> {
+        let lies_on = |key: &str, index, node: usize| {
+            let owner = self.map.owners(Partition::of_chunk(self.id, key, index))[0];
+            self.map.member(owner.member).address == self.cluster.nodes[node].endpoint()
+        };
+        let keys = (0..).map(|number: u32| number.to_string());
+        keys.filter(move |key| lies_on(key, 0, first) && lies_on(key, CHUNKS_PER_STRIPE, second))
+    }
+
+    /// Waits until the near and the far node hold this much that is not dead.
+    async fn expect_live_bytes(&self, expected: [usize; 2]) {
+        for (node, expected) in self.cluster.nodes.iter().zip(expected) {
+            let live =
+                async || node.status().await.buckets.iter().map(|usage| usage.used_bytes as usize).sum::<usize>();
+            eventually(&format!("a node has {expected} live bytes"), async || live().await == expected).await;
+        }
+    }
+}
