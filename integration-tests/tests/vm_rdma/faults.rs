@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use headrace::{Client, Kind, Transport};
 use headrace_integration_tests::{
-    Content, KIB, MIB, Node, assert_fails, assert_mentions, block_on, create_bucket, eventually, in_own_process,
+    Content, KIB, MIB, Node, Workload, assert_fails, assert_mentions, block_on, create_bucket, eventually,
+    in_own_process, seeded, wait_until,
 };
 use rustix::{
     process::{Resource, Rlimit, setrlimit},
@@ -56,6 +57,24 @@ async fn a_link_goes_down_and_up() {
     let received = auto.nics()[0].receives;
     content.expect_at(&flexible, "key").await;
     assert!(auto.nics()[0].receives > received);
+}
+
+#[test]
+fn a_link_that_fails_under_load_causes_no_wrong_or_stale_byte() {
+    let node = start_node();
+    let workload = Workload::start(client_over(&node, Transport::Auto).config(), &mut seeded());
+    let on_rdma = || {
+        let received = || block_on(node.status()).nics[0].receives;
+        let before = received();
+        wait_until("RDMA carries requests", || (received() > before + 30).then_some(()));
+    };
+    on_rdma();
+    shell("ip link set eth0 down");
+    let restore = Afterwards("ip link set eth0 up");
+    workload.wait_for_writes(10);
+    drop(restore);
+    on_rdma();
+    workload.finish().check();
 }
 
 #[tokio::test]

@@ -5,7 +5,7 @@ mod faults;
 mod transfers;
 
 use headrace::{Client, Route, Transport};
-use headrace_integration_tests::{Node, NodeSpec, Output, PATIENCE, Target, behaviour_suite, command};
+use headrace_integration_tests::{Cluster, Etcd, Node, NodeSpec, Output, PATIENCE, Target, behaviour_suite, command};
 
 const DRIVES: [&str; 2] = ["/dev/nvme0n1", "/dev/nvme1n1"];
 /// The address of `eth0`, which `rxe0` sits on.
@@ -15,6 +15,15 @@ mod one_node {
     use super::*;
 
     behaviour_suite!(Target::from(spec_on(&DRIVES).trusted_ip(NIC_ADDRESS).start()).over(Transport::Rdma).modest());
+}
+
+mod two_nodes {
+    use super::*;
+
+    behaviour_suite!({
+        let specs = DRIVES.map(|drive| spec_on(&[drive]).trusted_ip(NIC_ADDRESS).flag("--workers", 1));
+        Target::from(Cluster::start_with(Etcd::start(), 1, specs)).over(Transport::Rdma).modest()
+    });
 }
 
 /// Runs commands that change the machine, which must therefore be the test VM.
