@@ -4,8 +4,8 @@ use futures::{StreamExt, stream};
 use headrace_proto::{
     Result, check_bucket_name,
     grpc::{
-        BucketInfo, BucketName, Empty, NodeStatus, Right, TokenInfo, TokenName, admin_client::AdminClient, hash_secret,
-        new_secret,
+        BucketChange, BucketInfo, BucketName, Empty, NodeStatus, Right, TokenInfo, TokenName,
+        admin_client::AdminClient, hash_secret, new_secret,
     },
     placement::Member,
 };
@@ -42,6 +42,11 @@ impl Client {
         // With the id chosen here, a repeated call finds its own bucket and succeeds.
         let settings = &BucketInfo { id: headrace_proto::BucketId::random().0, ..settings };
         self.admin(|mut admin| async move { admin.create_bucket(settings.clone()).await }).await
+    }
+
+    /// Changes a bucket's settings while it is in use, and returns them all.
+    pub async fn update_bucket(&self, change: &BucketChange) -> Result<BucketInfo> {
+        self.admin(|mut admin| async move { admin.update_bucket(change.clone()).await }).await
     }
 
     /// The buckets that the token has any right on, by name.

@@ -72,6 +72,7 @@ impl Client {
 
 forward! { Client:
     fn create_bucket(settings: BucketInfo) -> Result<BucketInfo>;
+    fn update_bucket(change: &crate::BucketChange) -> Result<BucketInfo>;
     fn list_buckets() -> Result<Vec<BucketInfo>>;
     fn remove_bucket(name: &str) -> Result<()>;
     fn create_token(name: &str, rights: &[(&str, Right)]) -> Result<String>;
@@ -133,6 +134,10 @@ forward! { Bucket:
     fn put_with(key: &str, bytes: impl Into<Source>, options: PutOptions) -> Result<bool>;
     fn put_from[B: Buffers](key: &str, buffers: B, options: PutOptions) -> (B, Result<bool>);
     fn delete(key: &str) -> Result<bool>;
+    fn warm(key: &str) -> Result<Option<crate::Warmed>>;
+    fn pin(key: &str) -> Result<Option<crate::Warmed>>;
+    fn unpin(selection: &crate::Selection) -> Result<crate::Released>;
+    fn evict(selection: &crate::Selection) -> Result<crate::Released>;
     fn list_page(options: &ListOptions) -> Result<Page>;
     fn get_many[K: AsRef<str> + Sync](keys: &[K]) -> Vec<Result<Option<Bytes>>>;
     fn get_many_into[K: AsRef<str> + Send + Sync, B: Buffers](items: Vec<(K, B)>) -> Vec<(B, Result<Option<usize>>)>;

@@ -45,6 +45,7 @@ mod object;
 #[doc(hidden)]
 pub mod peer;
 mod read;
+mod retention;
 mod route;
 mod tls;
 mod view;
@@ -60,7 +61,7 @@ pub use config::{Config, DEFAULT_ENDPOINT, Transport, saved_token_path};
 pub use headrace_fabric::{Buffer, Pool, Region};
 pub use headrace_proto::{
     BLOCK_BYTES, CHUNK_BYTES, DriveId, Error, Head, Kind, MAX_KEY_BYTES, MAX_OBJECT_BYTES, NodeId, Result, Version,
-    grpc::{BucketInfo, BucketUsage, DriveStatus, MemberStatus, NicStatus, NodeStatus, Right, TokenInfo},
+    grpc::{BucketChange, BucketInfo, BucketUsage, DriveStatus, MemberStatus, NicStatus, NodeStatus, Right, TokenInfo},
     parse_size,
     placement::{Member, MemberState},
 };
@@ -68,5 +69,6 @@ pub use list::{Entry, ListOptions, Page};
 pub use membership::{DrainProgress, Share};
 pub use node::Route;
 pub use object::Object;
+pub use retention::{Released, Selection, Warmed};
 pub use write::PutOptions;
 pub use writer::Writer;

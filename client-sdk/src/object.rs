@@ -98,7 +98,7 @@ impl Object {
         Error::new(Kind::Gone, format!("{:?} was replaced or evicted while it was open; open it again", self.key))
     }
 
-    fn reader(&self) -> Reader<'_> {
+    pub(crate) fn reader(&self) -> Reader<'_> {
         Reader { bucket: &self.bucket, info: &self.info, key: &self.key }
     }
 }

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use futures::future::join_all;
 use headrace_proto::{
-    BLOCKS_PER_CHUNK, ChunkId, Error, Kind, NodeId, Result, checksum,
+    BLOCKS_PER_CHUNK, ChunkId, Error, Kind, NodeId, Result, Version, checksum,
     frame::{Operation, Reply},
     grpc::BucketInfo,
 };
@@ -97,6 +97,11 @@ impl Peers {
                 .map(async |node| node.call(request.clone(), &mut Body::None, deadline).await),
         )
         .await;
+    }
+
+    /// Frees every copy of a version that its origin has replaced. A node that is away keeps its own.
+    pub async fn evict_version(&self, bucket: &BucketInfo, key: &str, version: Version) {
+        let _ = self.0.bucket(&bucket.name).release_version(bucket, key, version, true).await;
     }
 
     /// Tells the holders of a chunk's head that the chunk may be lost.

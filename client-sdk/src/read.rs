@@ -50,7 +50,7 @@ impl Reader<'_> {
     /// Reads the current version into the front of `target`, or into new memory if that is `None`. Returns the length.
     pub async fn get(self, wanted: &Wanted, target: &mut Option<Scatter>) -> Result<Option<usize>> {
         let given = target.is_some();
-        let (mut incomplete, mut deadline) = (None, None);
+        let (mut incomplete, mut deadline, mut tries) = (None, None, 0);
         loop {
             let Some((head, delivered)) = self.get_current(wanted, target).await? else { return Ok(None) };
             let range = clip(wanted, &head)?;
@@ -58,7 +58,9 @@ impl Reader<'_> {
             if delivered {
                 return Ok(Some(len));
             }
-            if let Some((_, index)) = incomplete.filter(|(version, _)| *version == head.version) {
+            if let Some((_, index)) = incomplete.filter(|(version, _)| *version == head.version)
+                && self.info.origin.is_none()
+            {
                 // It was not replaced, so it was evicted or damaged.
                 Box::pin(self.report_lost(self.chunk(&head, index))).await;
                 return Ok(None);
@@ -69,7 +71,11 @@ impl Reader<'_> {
             let buffers = target.as_mut().expect("given or just made");
             let Some(index) = Box::pin(self.read_range(&head, range, buffers)).await? else { return Ok(Some(len)) };
             target.take_if(|_| !given);
+            tries = if incomplete.is_some_and(|(version, _)| version == head.version) { tries + 1 } else { 1 };
             incomplete = Some((head.version, index));
+            if self.info.origin.is_some() {
+                Box::pin(self.report_replaced(self.chunk(&head, index), tries)).await?;
+            }
             if Instant::now() >= *deadline.get_or_insert_with(|| self.bucket.step_deadline()) {
                 return Err(Error::new(Kind::TimedOut, "the object was replaced again and again while it was read"));
             }
@@ -136,6 +142,17 @@ impl Reader<'_> {
             holders.into_iter().map(|node| async move { node.call(request.clone(), &mut Body::None, deadline).await }),
         )
         .await;
+    }
+
+    /// Has the head checked again, after the origin sent another version than it named `tries` times in a row.
+    async fn report_replaced(self, chunk: ChunkId<'_>, tries: usize) -> Result<()> {
+        if tries > MAX_MISMATCHES {
+            let message = "the origin keeps describing one version of the object and sending another; \
+                           check that all its servers give it the same ETag";
+            return Err(Error::new(Kind::Origin, message));
+        }
+        self.report_lost(chunk).await;
+        Ok(())
     }
 
     pub fn chunk(&self, head: &Head, index: u32) -> ChunkId<'_> {

@@ -80,6 +80,7 @@ pub(crate) struct Chunk {
 impl Put {
     pub async fn start(bucket: &Bucket, info: &Arc<BucketInfo>, key: &str, options: PutOptions) -> Result<Self> {
         check_key(key)?;
+        info.check_writable()?;
         if options.ttl.is_some_and(|ttl| ttl < Duration::from_millis(1)) {
             return Err(Error::invalid("the time to live must be at least 1 ms; leave it out to keep the object"));
         }

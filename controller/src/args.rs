@@ -10,7 +10,7 @@ use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 use headrace::{Client, Config, Transport};
 
-use crate::{bench, bucket, drive, membership, objects, token, transfer, units};
+use crate::{bench, bucket, drive, membership, objects, retention, token, transfer, units};
 
 /// Stores and fetches objects in Headrace, a cache on a cluster's NVMe drives.
 #[derive(Parser)]
@@ -40,7 +40,15 @@ pub enum Command {
     Ls(objects::List),
     /// Remove objects
     Rm(objects::Remove),
-    /// Create, list and remove buckets
+    /// Have the nodes fetch objects from their origin before they are read
+    Warm(retention::Warm),
+    /// Warm objects, and keep them from being evicted
+    Pin(retention::Objects),
+    /// Let pinned objects be evicted again
+    Unpin(retention::Objects),
+    /// Drop the cached copies of an origin's objects
+    Evict(retention::Objects),
+    /// Create, change, list and remove buckets
     #[command(subcommand)]
     Bucket(bucket::Command),
     /// Create, list and revoke access tokens

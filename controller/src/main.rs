@@ -6,9 +6,11 @@ mod bucket;
 mod drive;
 mod interrupt;
 mod location;
+mod manifest;
 mod membership;
 mod objects;
 mod output;
+mod retention;
 mod status;
 mod table;
 mod tally;
@@ -73,6 +75,10 @@ async fn dispatch(Cli { connection, command, .. }: Cli, output: Output) -> Resul
         Command::Stat(stat) => stat.run(&client()?, output).await,
         Command::Ls(list) => list.run(&client()?, output).await,
         Command::Rm(remove) => remove.run(&client()?, output).await,
+        Command::Warm(warm) => warm.objects.warm(&client()?, warm.pin, output).await,
+        Command::Pin(objects) => objects.warm(&client()?, true, output).await,
+        Command::Unpin(objects) => objects.release(&client()?, false, output).await,
+        Command::Evict(objects) => objects.release(&client()?, true, output).await,
         Command::Bucket(command) => command.run(&client()?, output).await,
         Command::Token(command) => command.run(&client()?, output).await,
         Command::Status => status::run(&client()?, output).await,

@@ -111,8 +111,17 @@ fn details(status: &NodeStatus) -> Vec<(&'static str, String)> {
     }));
     fields.extend(status.buckets.iter().map(|bucket| {
         let objects = units::count(bucket.objects, "object");
-        ("bucket", format!("{}: {objects}, {}", bucket.name, units::size(bucket.used_bytes)))
+        let pinned = if bucket.pinned_bytes == 0 {
+            String::new()
+        } else {
+            format!(", {} pinned", units::size(bucket.pinned_bytes))
+        };
+        ("bucket", format!("{}: {objects}, {}{pinned}", bucket.name, units::size(bucket.used_bytes)))
     }));
+    if status.origin_fetches > 0 {
+        let chunks = units::count(status.origin_fetches, "chunk");
+        fields.push(("origins", format!("{chunks} fetched, {}", units::size(status.origin_bytes))));
+    }
     if let Some(member) = &status.member {
         let copied = units::size(member.copied_bytes);
         fields.push(("cluster", format!("map {}, {copied} copied from other nodes", member.epoch)));

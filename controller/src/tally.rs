@@ -57,15 +57,19 @@ impl Tally {
                 }
             }
             Fate::Kept => self.kept.update(|kept| kept + 1),
-            Fate::Missed => self.problem(&self.missed, || _ = self.output.miss(&no_object(&within.with_key(key)))),
+            Fate::Missed => self.miss(&no_object(&within.with_key(key))),
         }
+    }
+
+    pub fn miss(&self, message: &str) {
+        self.problem(&self.missed, || _ = self.output.miss(message));
     }
 
     /// Counts a folder or prefix without objects as a miss. An empty bucket is none.
     pub fn count_nothing_under(&self, place: &Location) {
         let hint = if place.is_folder() { "; -r takes a folder, or with --prefix the start of any key" } else { "" };
         if !place.key.is_empty() {
-            self.problem(&self.missed, || _ = self.output.miss(&format!("no key starts with {place}{hint}")));
+            self.miss(&format!("no key starts with {place}{hint}"));
         }
     }
 

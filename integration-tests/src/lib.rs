@@ -13,6 +13,7 @@ mod etcd;
 mod history;
 mod network;
 mod node;
+pub mod origins;
 mod ports;
 mod process;
 mod support;

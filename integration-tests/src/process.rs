@@ -26,13 +26,15 @@ pub fn binary(name: &str) -> PathBuf {
     found.unwrap_or_else(|| panic!("{name} is not built; run `cargo build --workspace --bins` first"))
 }
 
-/// A command that the kernel kills when the thread that spawns it ends. It inherits no `HEADRACE_*` setting.
+/// A command that the kernel kills when the thread that spawns it ends. It inherits no `HEADRACE_*` setting
+/// and no cloud credentials.
 pub fn command(words: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
     let mut command = Command::new("setpriv");
     command.args(["--pdeathsig", "KILL"]).args(words).stdin(Stdio::null());
     for (name, _) in std::env::vars_os() {
         let text = name.to_string_lossy();
-        if text.starts_with("HEADRACE_") && !text.starts_with("HEADRACE_TEST_") {
+        let is_setting = ["HEADRACE_", "AWS_", "AZURE_", "GOOGLE_"].iter().any(|prefix| text.starts_with(prefix));
+        if is_setting && !text.starts_with("HEADRACE_TEST_") {
             command.env_remove(&name);
         }
     }

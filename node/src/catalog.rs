@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use headrace_proto::{
     BucketId, Error, Kind, Result, check_bucket_name,
-    grpc::{BucketInfo, EVERY_BUCKET, TokenInfo},
+    grpc::{BucketChange, BucketInfo, EVERY_BUCKET, TokenInfo},
 };
 use headrace_store::{BucketPolicy, Store, WhenFull};
 use serde::{Deserialize, Serialize};
@@ -60,7 +60,7 @@ impl Catalog {
         let policy = |bucket: &BucketInfo| BucketPolicy {
             id: bucket.bucket_id(),
             quota_bytes: bucket.quota_bytes.map(|quota| (quota as f64 * share).ceil() as u64),
-            when_full: WhenFull::Evict,
+            when_full: if bucket.keep_when_full { WhenFull::Keep } else { WhenFull::Evict },
         };
         store.set_buckets(&self.buckets().map(policy).collect::<Vec<_>>());
     }
@@ -88,9 +88,7 @@ impl Catalog {
     /// Succeeds again when a client repeats the call that made the bucket.
     pub fn add_bucket(&mut self, bucket: &BucketInfo) -> Result<()> {
         check_bucket_name(&bucket.name)?;
-        if bucket.ttl_ms == Some(0) || bucket.quota_bytes == Some(0) {
-            return Err(Error::invalid("a quota or time to live of 0 would hold nothing; leave it out for no limit"));
-        }
+        check_settings(bucket)?;
         match self.buckets.values().find(|known| known.name == bucket.name || known.id == bucket.id) {
             Some(known) if known == bucket => {}
             Some(known) => {
@@ -101,6 +99,18 @@ impl Catalog {
             }
             None => drop(self.buckets.insert(bucket.id, bucket.clone())),
         }
+        Ok(())
+    }
+
+    pub fn change_bucket(&mut self, change: &BucketChange) -> Result<()> {
+        let mut bucket = self.bucket_named(&change.name)?.clone();
+        let set = |new: Option<u64>, old| new.or(old).filter(|&value| value != 0);
+        bucket.quota_bytes = set(change.quota_bytes, bucket.quota_bytes);
+        bucket.ttl_ms = set(change.ttl_ms, bucket.ttl_ms);
+        bucket.revalidate_ms = set(change.revalidate_ms, bucket.revalidate_ms);
+        bucket.keep_when_full = change.keep_when_full.unwrap_or(bucket.keep_when_full);
+        check_settings(&bucket)?;
+        self.buckets.insert(bucket.id, bucket);
         Ok(())
     }
 
@@ -148,4 +158,17 @@ impl Catalog {
         let removed = self.tokens.extract_if(.., |_, token| token.name == name).next();
         removed.map(drop).ok_or_else(|| Error::invalid(format!("there is no token {name:?}")))
     }
+}
+
+fn check_settings(bucket: &BucketInfo) -> Result<()> {
+    let problem = if bucket.ttl_ms == Some(0) || bucket.quota_bytes == Some(0) {
+        "a quota or time to live of 0 would hold nothing; leave it out for no limit"
+    } else if bucket.origin.is_none() && (bucket.revalidate_ms.is_some() || bucket.origin_endpoint.is_some()) {
+        "a revalidation period or an origin's endpoint needs a bucket with an origin; leave it out"
+    } else if bucket.immutable && bucket.revalidate_ms.is_some() {
+        "an immutable bucket never checks its origin again; leave the revalidation period out"
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(problem))
 }

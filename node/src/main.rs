@@ -10,6 +10,8 @@ mod data;
 mod lobby;
 mod node;
 mod objects;
+mod origin;
+mod retention;
 mod settings;
 mod startup;
 mod status;

@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use crate::{
     cluster::Cluster,
     data::{Rdma, Tickets},
+    origin::Origins,
     status::Machine,
     sweeper::Retired,
     tls::Tls,
@@ -26,6 +27,7 @@ pub struct Node {
     /// A client of the node's own cluster.
     pub peers: Peers,
     pub retired: Retired,
+    pub origins: Origins,
     pub root_token_hash: String,
     pub tls: Option<Tls>,
     pub tickets: Tickets,

@@ -42,6 +42,8 @@ impl Node {
         let read = || self.store.head(bucket.bucket_id(), key);
         if bucket.is_ordered() {
             self.cluster.while_serving(Partition::of_key(bucket.bucket_id(), key), read)
+        } else if bucket.origin.is_some() {
+            Box::pin(self.head_from_origin(bucket, key)).await
         } else {
             read()
         }
@@ -67,9 +69,12 @@ impl Node {
 
     /// Drops the head that names `chunk`, if no node has that chunk. Returns whether it did.
     pub async fn drop_head_if_lost(&self, bucket: &BucketInfo, chunk: OwnedChunkId) -> Result<bool> {
-        // A read-through chunk is never lost: the origin has it.
+        // A read-through chunk is lost only if the origin has replaced its version.
+        if bucket.origin.is_some() {
+            return self.doubt_head(bucket, &chunk.key, chunk.version).await;
+        }
         let names_chunk = |head: Head| head.version == chunk.version && chunk.index < head.chunk_count();
-        if bucket.origin.is_some() || !self.head(bucket, &chunk.key).await?.is_some_and(names_chunk) {
+        if !self.head(bucket, &chunk.key).await?.is_some_and(names_chunk) {
             return Ok(false);
         }
         let (peers, sought) = (self.peers.clone(), chunk.clone());
@@ -82,6 +87,9 @@ impl Node {
 
     /// One page of the heads that this node answers for.
     pub async fn list(&self, bucket: &BucketInfo, request: ListRequest) -> Result<ListReply> {
+        if bucket.origin.is_some() {
+            return self.list_origin(bucket, request).await;
+        }
         let ListRequest { epoch, prefix, delimiter, start_after, limit, .. } = request;
         let map = bucket.is_ordered().then(|| self.cluster.serving_all(epoch)).transpose()?;
         let (id, me) = (bucket.bucket_id(), self.id);

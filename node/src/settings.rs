@@ -11,7 +11,7 @@ use bytesize::ByteSize;
 use clap::{Parser, builder::BoolishValueParser};
 use headrace_store::Drives;
 
-use crate::{cluster::ClusterSettings, data::RdmaSettings, tls::TlsSettings};
+use crate::{cluster::ClusterSettings, data::RdmaSettings, origin::OriginSettings, tls::TlsSettings};
 
 const MIN_MEMORY: ByteSize = ByteSize::mib(64);
 const DEFAULT_CAPACITY: ByteSize = ByteSize::gib(10);
@@ -69,7 +69,12 @@ pub struct Settings {
     pub abandon_after: humantime::Duration,
 
     /// Log level, or a filter such as `info,headrace_store=debug`
-    #[arg(long, env = "HEADRACE_LOG", value_name = "FILTER", default_value = "info,headrace=warn,headrace_=info")]
+    #[arg(
+        long,
+        env = "HEADRACE_LOG",
+        value_name = "FILTER",
+        default_value = "info,object_store=warn,headrace=warn,headrace_=info"
+    )]
     pub log: String,
 
     #[command(flatten)]
@@ -80,6 +85,9 @@ pub struct Settings {
 
     #[command(flatten)]
     pub cluster: ClusterSettings,
+
+    #[command(flatten)]
+    pub origins: OriginSettings,
 }
 
 impl Settings {

@@ -28,6 +28,7 @@ use crate::{
     cluster::{self, Applicant, Cluster},
     control, data,
     node::Node,
+    origin::Origins,
     settings::Settings,
     status::Machine,
     sweeper::{self, Retired},
@@ -121,6 +122,7 @@ async fn build(settings: &Settings, retired: Retired, address: SocketAddr, sessi
     Ok(Node {
         id,
         cluster: Cluster::start(store.clone(), member, &peers, applicant).await?,
+        origins: Origins::new(&settings.origins, &store),
         store,
         workers,
         runtime: tokio::runtime::Handle::current(),

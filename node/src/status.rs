@@ -54,7 +54,12 @@ impl Node {
         let visible = catalog.buckets().filter(|bucket| caller.may(&catalog, &bucket.name, Right::Read));
         let buckets = visible.map(|bucket| {
             let usage = usage.get(&bucket.bucket_id()).copied().unwrap_or_default();
-            BucketUsage { name: bucket.name.clone(), objects: usage.objects, used_bytes: usage.bytes }
+            BucketUsage {
+                name: bucket.name.clone(),
+                objects: usage.objects,
+                used_bytes: usage.bytes,
+                pinned_bytes: usage.pinned_bytes,
+            }
         });
         let cpu = clock_gettime(ClockId::ProcessCPUTime);
         NodeStatus {
@@ -75,6 +80,8 @@ impl Node {
             member: self.cluster.status(),
             certificate_expires_ms: self.tls.as_ref().map(Tls::expires_ms),
             nics: self.rdma.status(),
+            origin_fetches: self.origins.fetches.load(Relaxed),
+            origin_bytes: self.origins.fetched_bytes.load(Relaxed),
         }
     }
 }

@@ -87,6 +87,7 @@ async fn sweep_now_and_then(node: &Node, patience: Duration) {
 
 async fn sweep(node: &Node, patience: Duration) -> Result<()> {
     blocking(&node.store, Store::drop_expired_heads).await?;
+    node.sweep_read_through(patience).await?;
     let (mut after, mut headless) = (None, Vec::<LocalChunk>::new());
     loop {
         let page = blocking(&node.store, move |store| store.chunks(|_| true, after.as_ref(), PAGE_CHUNKS)).await?;

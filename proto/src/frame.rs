@@ -84,6 +84,10 @@ pub enum Operation {
     Lost { version: Version, index: u32 },
     /// Tells a chunk's owner that its version has been replaced, which makes it the first to be evicted.
     Retire { version: Version, index: u32 },
+    /// Has an owner get a chunk that it lacks, from another node or the origin; that is the change that it reports.
+    Hold { version: Version, index: u32, pin: bool },
+    /// Pins the head, if it still has this version.
+    Pin { version: Version },
 }
 
 impl Operation {

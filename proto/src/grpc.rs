@@ -35,6 +35,18 @@ impl BucketInfo {
     pub fn is_ordered(&self) -> bool {
         !self.immutable && self.origin.is_none()
     }
+
+    /// Refuses a put or delete in a read-through bucket.
+    pub fn check_writable(&self) -> Result<()> {
+        if self.origin.is_none() {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "bucket {:?} reads through from its origin, which Headrace never changes; put or delete the object there, \
+             or drop its cached copy with `headrace evict`",
+            self.name
+        )))
+    }
 }
 
 impl From<crate::Head> for Head {

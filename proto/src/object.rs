@@ -47,6 +47,11 @@ impl Head {
         self.size.saturating_sub(u64::from(index) * CHUNK_BYTES as u64).min(CHUNK_BYTES as u64) as usize
     }
 
+    /// Whether an origin can send the object's chunks again.
+    pub fn is_read_through(&self) -> bool {
+        self.checksum == 0 && self.size > 0
+    }
+
     pub fn is_expired(&self, now_ms: u64) -> bool {
         self.expires_ms != 0 && self.expires_ms <= now_ms
     }

@@ -5,8 +5,8 @@ use std::path::Path;
 use headrace_proto::{
     BucketId, Error,
     grpc::{
-        BucketInfo, BucketList, BucketName, DrivePath, DriveRef, EVERY_BUCKET, Empty, NodeStatus, Right, TokenInfo,
-        TokenList, TokenName, admin_server::Admin,
+        BucketChange, BucketInfo, BucketList, BucketName, DrivePath, DriveRef, EVERY_BUCKET, Empty, NodeStatus, Right,
+        TokenInfo, TokenList, TokenName, admin_server::Admin,
     },
 };
 use tonic::{Request, Response, Result};
@@ -32,13 +32,22 @@ impl Admin for Service {
         let (caller, mut bucket) = self.open(request).await?;
         caller.require(&self.0.cluster.catalog(), &bucket.name, Right::Admin)?;
         if bucket.origin.is_some() {
-            return Err(Error::invalid("this node cannot read through from an origin; leave the origin out").into());
+            // The bucket opens to its readers whatever the nodes' credentials and network reach.
+            caller.require(&self.0.cluster.catalog(), EVERY_BUCKET, Right::Admin)?;
+            self.0.origins.admit(&mut bucket).await?;
         }
         if bucket.id == 0 {
             bucket.id = BucketId::random().0;
         }
         self.0.cluster.update_catalog(|catalog| catalog.add_bucket(&bucket)).await?;
         Ok(bucket.into())
+    }
+
+    async fn update_bucket(&self, request: Request<BucketChange>) -> Result<Response<BucketInfo>> {
+        let (caller, change) = self.open(request).await?;
+        caller.require(&self.0.cluster.catalog(), &change.name, Right::Admin)?;
+        self.0.cluster.update_catalog(|catalog| catalog.change_bucket(&change)).await?;
+        Ok(self.0.cluster.catalog().bucket_named(&change.name)?.clone().into())
     }
 
     async fn list_buckets(&self, request: Request<Empty>) -> Result<Response<BucketList>> {

@@ -7,8 +7,8 @@ use headrace_proto::{
     BucketId, Error, PROTOCOL_VERSION, check_key,
     grpc::{
         BucketInfo, BucketName, ConnectRdmaRequest, EncodedMap, ListNicsRequest, ListReply, ListRequest, LookupReply,
-        LookupRequest, MAX_LOOKUP_KEYS, NicOffer, OpenSessionRequest, RdmaLink, Right, Session, WatchMapRequest,
-        cache_server::Cache,
+        LookupRequest, MAX_LOOKUP_KEYS, NicOffer, OpenSessionRequest, RdmaLink, ReleaseReply, ReleaseRequest, Right,
+        Session, WatchMapRequest, cache_server::Cache,
     },
 };
 use tokio_stream::wrappers::{ReceiverStream, WatchStream};
@@ -82,6 +82,12 @@ impl Cache for Service {
         let (caller, request) = self.open(request).await?;
         let bucket = self.0.allow(&caller, BucketId(request.bucket), Right::Read).await?;
         Ok(self.0.list(&bucket, request).await?.into())
+    }
+
+    async fn release(&self, request: Request<ReleaseRequest>) -> Result<Response<ReleaseReply>> {
+        let (caller, request) = self.open(request).await?;
+        let bucket = self.0.allow(&caller, BucketId(request.bucket), Right::Write).await?;
+        Ok(self.0.release(&bucket, request).await?.into())
     }
 }
 

@@ -10,8 +10,8 @@ use std::{
 
 use headrace_fabric::Buffer;
 use headrace_proto::{
-    BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES, ChunkId, Error, Head, Kind, MAX_CHUNKS, Partition, Result, Span,
-    Version, check_key, check_size,
+    BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES, CHUNKS_PER_STRIPE, ChunkId, Error, Head, Kind, MAX_CHUNKS, Partition,
+    Result, Span, Version, check_key, check_size,
     checksum::sums_len,
     connection::WINDOW,
     frame::{Delivery, Operation, Reply, Request, Sums},
@@ -87,6 +87,8 @@ pub struct Session {
     node: Arc<Node>,
     caller: Caller,
     share: Arc<Semaphore>,
+    /// For reads that wait for an origin, so that a slow one holds up no hit.
+    miss_share: Arc<Semaphore>,
 }
 
 /// A request, and when its client stops waiting.
@@ -127,6 +129,16 @@ impl Job {
         ChunkId { bucket: self.request.bucket, key: &self.request.key, version, index }
     }
 
+    /// Gives up on an origin just before the client does, so that the error names the cause.
+    async fn within_deadline<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let left = self.deadline.saturating_duration_since(Instant::now());
+        tokio::select! {
+            biased;
+            result = work => result,
+            () = headrace_ring::sleep(left - left / 16) => Err(crate::origin::too_slow()),
+        }
+    }
+
     /// Under overload, this keeps the node from working for clients that have left.
     fn check_deadline(&self) -> Result<()> {
         if Instant::now() > self.deadline {
@@ -139,12 +151,14 @@ impl Job {
 impl Session {
     pub fn new(node: Arc<Node>, caller: Caller) -> Self {
         let share = (node.store.transfer_pool().capacity_bytes() / 4).clamp(CHUNK_BYTES, MAX_SHARE_BYTES);
-        Self { node, caller, share: Arc::new(Semaphore::new(share)) }
+        let [share, miss_share] = [share; 2].map(|bytes| Arc::new(Semaphore::new(bytes)));
+        Self { node, caller, share, miss_share }
     }
 
     /// Fails the requests that still wait for memory, once no reply can reach the client.
     pub fn abandon(&self) {
         self.share.close();
+        self.miss_share.close();
     }
 
     /// Checks a write of `len` bytes, and takes all the memory that it needs.
@@ -170,7 +184,7 @@ impl Session {
         let changed = match job.request.operation.clone() {
             Operation::Get { range, whole } => return self.get(&job, &bucket, range, whole, room).await,
             Operation::Read { version, index, blocks } => {
-                let served = self.read(&job, None, job.chunk(version, index), blocks).await?;
+                let served = self.read(&job, &bucket, None, job.chunk(version, index), blocks).await?;
                 return Ok(served.unwrap_or(Served::Reply(Reply::Miss)));
             }
             Operation::Probe { version, index, damaged } => {
@@ -209,6 +223,11 @@ impl Session {
             Operation::Lost { version, index } => {
                 Box::pin(node.drop_head_if_lost(&bucket, job.chunk(version, index).into())).await?
             }
+            Operation::Hold { version, index, pin } => {
+                let held = Box::pin(job.within_deadline(node.hold(&bucket, job.chunk(version, index), pin))).await?;
+                return Ok(Served::Reply(held.map_or(Reply::Miss, |changed| Reply::Written { changed })));
+            }
+            Operation::Pin { version } => Box::pin(node.pin_head(&bucket, &job.request.key, version)).await?,
         };
         Ok(Served::Reply(Reply::Written { changed }))
     }
@@ -216,20 +235,31 @@ impl Session {
     async fn allow(&self, Job { request, .. }: &Job) -> Result<Allowed> {
         check_key(&request.key)?;
         let right = match request.operation {
-            Operation::Get { .. } | Operation::Read { .. } | Operation::Probe { .. } | Operation::Lost { .. } => {
-                Right::Read
-            }
-            Operation::Write { .. } | Operation::Put { .. } | Operation::Delete | Operation::Retire { .. } => {
-                Right::Write
-            }
+            Operation::Get { .. }
+            | Operation::Read { .. }
+            | Operation::Probe { .. }
+            | Operation::Lost { .. }
+            | Operation::Hold { pin: false, .. } => Right::Read,
+            Operation::Write { .. }
+            | Operation::Put { .. }
+            | Operation::Delete
+            | Operation::Retire { .. }
+            | Operation::Hold { pin: true, .. }
+            | Operation::Pin { .. } => Right::Write,
         };
-        self.node.allow(&self.caller, request.bucket, right).await
+        let bucket = self.node.allow(&self.caller, request.bucket, right).await?;
+        if request.operation.writes_head() || matches!(request.operation, Operation::Write { .. }) {
+            bucket.check_writable()?;
+        }
+        Ok(bucket)
     }
 
     async fn get(&self, job: &Job, bucket: &BucketInfo, range: Range<u64>, whole: bool, room: usize) -> Result<Served> {
         let mut previous = None;
         loop {
-            let Some(head) = self.node.head(bucket, &job.request.key).await? else {
+            let head = self.node.head(bucket, &job.request.key);
+            let head = if bucket.origin.is_some() { Box::pin(job.within_deadline(head)).await } else { head.await };
+            let Some(head) = head? else {
                 return Ok(Served::Reply(Reply::Miss));
             };
             let fits = |span: &Span| span.block_bytes(&head).len() <= room && (!whole || head.size <= range.end);
@@ -239,8 +269,15 @@ impl Session {
             else {
                 return Ok(Served::Reply(Reply::Found { head: Some(head), delivery: Delivery::None }));
             };
-            if let Some(served) = self.read(job, Some(head), job.chunk(head.version, span.index), span.blocks()).await?
-            {
+            let chunk = job.chunk(head.version, span.index);
+            // The origin must send a chunk to its owner alone, and has been asked for the head just now.
+            let only_head =
+                bucket.origin.is_some().then_some(Reply::Found { head: Some(head), delivery: Delivery::None });
+            let is_elsewhere =
+                only_head.is_some() && span.index >= CHUNKS_PER_STRIPE && !self.node.is_first_owner(chunk.partition());
+            let served =
+                if is_elsewhere { None } else { self.read(job, bucket, Some(head), chunk, span.blocks()).await? };
+            if let Some(served) = served.or(only_head.map(Served::Reply)) {
                 return Ok(served);
             }
         }
@@ -249,6 +286,7 @@ impl Session {
     async fn read(
         &self,
         job: &Job,
+        bucket: &BucketInfo,
         head: Option<Head>,
         chunk: ChunkId<'_>,
         blocks: Range<u32>,
@@ -256,12 +294,25 @@ impl Session {
         if blocks.is_empty() || blocks.end > BLOCKS_PER_CHUNK {
             return Err(Error::invalid("the blocks are not within a chunk"));
         }
-        let share = self.take_share(job, blocks.len() * BLOCK_BYTES).await?;
-        let blocks = match job.target.take() {
-            Some(target) => Box::pin(self.node.store.read_into(chunk, blocks, target)).await.1,
-            None => self.node.store.read(chunk, blocks).await,
+        let (node, len) = (&self.node, blocks.len() * BLOCK_BYTES);
+        if bucket.origin.is_some() && blocks.start == 0 {
+            node.read_ahead(bucket, chunk);
+        }
+        if bucket.origin.is_none() || node.store.has_chunk(chunk) {
+            let share = self.take_share(job, len).await?;
+            let found = match job.target.take() {
+                Some(target) => Box::pin(node.store.read_into(chunk, blocks.clone(), target)).await.1?,
+                None => node.store.read(chunk, blocks.clone()).await?,
+            };
+            if found.is_some() || bucket.origin.is_none() {
+                return Ok(found.map(|blocks| Served::Blocks { head, blocks, share }));
+            }
+        }
+        let miss = async {
+            let share = take_share(&self.miss_share, job, len).await?;
+            Ok(node.read_through(bucket, chunk, blocks).await?.map(|blocks| Served::Blocks { head, blocks, share }))
         };
-        Ok(blocks?.map(|blocks| Served::Blocks { head, blocks, share }))
+        Box::pin(job.within_deadline(miss)).await
     }
 
     async fn put(
@@ -289,13 +340,17 @@ impl Session {
     }
 
     async fn take_share(&self, job: &Job, len: usize) -> Result<Permit> {
-        if let Ok(share) = self.share.clone().try_acquire_many_owned(len as u32) {
-            return Ok(share);
-        }
-        let share = self.share.clone().acquire_many_owned(len as u32).await;
-        let share = share.map_err(|_| Error::unavailable("the session has ended"))?;
-        job.check_deadline().map(|()| share)
+        take_share(&self.share, job, len).await
     }
+}
+
+async fn take_share(shares: &Arc<Semaphore>, job: &Job, len: usize) -> Result<Permit> {
+    if let Ok(share) = shares.clone().try_acquire_many_owned(len as u32) {
+        return Ok(share);
+    }
+    let share = shares.clone().acquire_many_owned(len as u32).await;
+    let share = share.map_err(|_| Error::unavailable("the session has ended"))?;
+    job.check_deadline().map(|()| share)
 }
 
 async fn take(semaphore: &Arc<Semaphore>, count: usize) -> Permit {

@@ -28,7 +28,7 @@ pub use config::{BucketPolicy, Config, Drives, Faults, Identity, Io, WhenFull};
 pub use index::{Change, ChunkState, HeadWrite};
 pub use read::Blocks;
 pub use record::OwnedChunkId;
-pub use scan::{ChunkPage, Listed, LocalChunk, Position, StoredHead};
+pub use scan::{ChunkPage, Holding, Listed, LocalChunk, Position, StoredHead};
 pub use stats::{BucketUsage, DriveState, DriveStats, IoStats, Stats};
 pub use store::Store;
 pub use write::Incoming;

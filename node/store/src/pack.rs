@@ -83,12 +83,13 @@ impl Shared {
                         at += record.len();
                     }
                 };
-                match self.append(bucket, bytes, true, buffer, fill).await {
+                let written = self.append(bucket, bytes, true, buffer, fill).await.1;
+                match written {
                     // Some of them may still fit.
                     Err(error) if error.kind() == Kind::Full && pack.len() > 1 => {
                         packs.extend([pack.split_off(pack.len() / 2), pack]);
                     }
-                    written => self.enter(written, pack.into_iter().map(|(it, record)| (it, record.len())).collect()),
+                    written => self.enter(written, pack),
                 }
             }
         }

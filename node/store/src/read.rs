@@ -33,7 +33,7 @@ pub struct Blocks {
 
 impl Blocks {
     /// Some blocks of a whole chunk.
-    pub(crate) fn slice(&self, blocks: &Range<usize>) -> Self {
+    pub fn slice(&self, blocks: &Range<usize>) -> Self {
         let (payload, _) = record::locate(self.data.len(), blocks);
         let sums = self.sums.slice(blocks.start * SUM_BYTES..blocks.end * SUM_BYTES);
         Self { data: self.data.slice(payload), sums, ..*self }

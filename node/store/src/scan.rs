@@ -45,8 +45,19 @@ pub struct ChunkPage {
     pub next: Option<Position>,
 }
 
+/// A head, a chunk, or a head with its first chunk.
+#[derive(Clone, Debug)]
+pub struct Holding {
+    pub id: OwnedChunkId,
+    pub head: Option<Head>,
+    /// 0 without a chunk.
+    pub len: usize,
+    pub written_ms: u64,
+    pub state: ChunkState,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Position(Vec<u8>);
+pub struct Position(pub Vec<u8>);
 
 impl Store {
     /// Up to `limit` keys and common prefixes under `prefix` that sort after `start_after`, from the partitions that
@@ -136,6 +147,37 @@ impl Store {
             }
         }
         Ok(page)
+    }
+
+    /// The next heads and chunks, expired ones too, of the keys that start with `prefix`, and where to go on.
+    pub fn holdings(
+        &self,
+        bucket: BucketId,
+        prefix: &str,
+        after: Option<&Position>,
+        limit: usize,
+    ) -> Result<(Vec<Holding>, Option<Position>)> {
+        let (mut found, mut next) = (Vec::new(), None);
+        let from = after.map(|position| db::successor(&position.0)).unwrap_or_default();
+        for kind in [db::CHUNK, db::HEAD] {
+            let rows = [&db::bucket_prefix(kind, bucket), prefix.as_bytes()].concat();
+            self.scan_rows(&rows, &from, |key, Row { id, is_head, entry }| {
+                // A chunk's row goes on with its version, which may look like the rest of the prefix.
+                found.extend(id.key.starts_with(prefix).then(|| Holding {
+                    id: id.into(),
+                    head: is_head.then_some(entry.head),
+                    len: entry.place.map_or(0, |_| entry.chunk_len()),
+                    written_ms: entry.head.written_ms,
+                    state: entry.state,
+                }));
+                next = (found.len() >= limit).then(|| Position(key.to_vec()));
+                if next.is_some() { Step::Stop } else { Step::Next }
+            })?;
+            if next.is_some() {
+                break;
+            }
+        }
+        Ok((found, next))
     }
 
     /// Drops the heads of the `dropped` partitions, except in buckets that `keep` accepts, and syncs. Their chunks

@@ -28,6 +28,8 @@ pub struct Pending {
     pub len: usize,
     pub head_follows: bool,
     pub reply: oneshot::Sender<Result<()>>,
+    /// Who wants the memory back once the drive has finished with it.
+    pub lender: Option<oneshot::Sender<Buffer>>,
 }
 
 impl Store {
@@ -46,6 +48,30 @@ impl Store {
     /// With `head_follows`, a first chunk is readable at once but survives a crash only after the `write_head` of
     /// its version.
     pub async fn write(&self, id: ChunkId<'_>, sums: &[u8], incoming: Incoming, head_follows: bool) -> Result<()> {
+        self.write_lent(id, sums, incoming, head_follows, None).await
+    }
+
+    /// [`Self::write`] for a caller who serves the payload too, even if there is no room to store it. The memory
+    /// comes back unless the chunk was here already or the store does not serve.
+    pub async fn write_and_return(
+        &self,
+        id: ChunkId<'_>,
+        sums: &[u8],
+        incoming: Incoming,
+    ) -> (Option<Buffer>, Result<()>) {
+        let (lender, returned) = oneshot::channel();
+        let result = self.write_lent(id, sums, incoming, false, Some(lender)).await;
+        (returned.await.ok(), result)
+    }
+
+    async fn write_lent(
+        &self,
+        id: ChunkId<'_>,
+        sums: &[u8],
+        incoming: Incoming,
+        head_follows: bool,
+        lender: Option<oneshot::Sender<Buffer>>,
+    ) -> Result<()> {
         let shared = self.shared();
         let (Incoming { mut buffer, payload }, index) = (incoming, &shared.index);
         let len = payload.len();
@@ -63,7 +89,7 @@ impl Store {
         }
         record::finish(&mut buffer, len, sums, id);
         let (reply, answer) = oneshot::channel();
-        let pending = Pending { id: id.into(), len, head_follows: head_follows && present.is_none(), reply };
+        let pending = Pending { id: id.into(), len, head_follows: head_follows && present.is_none(), reply, lender };
         if record::is_packed(len) {
             shared.pack(pending, buffer);
         } else {
@@ -71,8 +97,8 @@ impl Store {
             let shared = shared.clone();
             headrace_ring::spawn(async move {
                 let (bucket, bytes) = (pending.id.bucket, buffer.len());
-                let written = shared.append(bucket, bytes, false, buffer, |_, _| ()).await;
-                shared.enter(written, vec![(pending, bytes)]);
+                let (buffer, written) = shared.append(bucket, bytes, false, buffer, |_, _| ()).await;
+                shared.enter(written, vec![(pending, buffer)]);
             })
             .detach();
         }
@@ -90,18 +116,21 @@ impl Shared {
         packed: bool,
         mut buffer: Buffer,
         fill: impl Fn(&mut [u8], usize),
-    ) -> Result<Placement> {
+    ) -> (Buffer, Result<Placement>) {
         let (mut avoid, mut attempts) = (None, 0);
         loop {
             let request = Request { bucket, bytes, packed, stream: Stream::Fresh, source: Source::Writer { avoid } };
-            let placement = self.space.place(request, || self.index.check()).await?;
+            let placement = match self.space.place(request, || self.index.check()).await {
+                Ok(placement) => placement,
+                Err(error) => return (buffer, Err(error)),
+            };
             fill(&mut buffer, placement.tail.len());
             let result;
             (buffer, result) = self.write_placed(Via::Ring, &placement, bytes, buffer).await;
             attempts += 1;
             match result {
-                Ok(()) => return Ok(placement),
-                Err(error) if attempts >= ERRORS_TO_FAIL => return Err(error),
+                Ok(()) => return (buffer, Ok(placement)),
+                Err(error) if attempts >= ERRORS_TO_FAIL => return (buffer, Err(error)),
                 Err(_) => avoid = Some(placement.segment.drive.id),
             }
         }
@@ -130,15 +159,20 @@ impl Shared {
         (buffer, result.map_err(failed))
     }
 
-    /// Enters records, given with their lengths, that were written end to end, and answers their writers.
-    pub fn enter(&self, written: Result<Placement>, records: Vec<(Pending, usize)>) {
+    /// Enters records that were written end to end, and answers their writers.
+    pub fn enter(&self, written: Result<Placement>, records: Vec<(Pending, Buffer)>) {
+        let records = records.into_iter().map(|(mut pending, record)| {
+            let bytes = record.len();
+            drop(pending.lender.take().map(|lender| lender.send(record)));
+            (pending, bytes)
+        });
         let placement = match written {
             Ok(placement) => placement,
-            Err(error) => return records.into_iter().for_each(|(it, _)| drop(it.reply.send(Err(error.clone())))),
+            Err(error) => return records.for_each(|(it, _)| drop(it.reply.send(Err(error.clone())))),
         };
         // Their jobs are queued while the placement holds the segment, so a reclaimer's own come after them.
         let (segment, mut offset, now_ms) = (&placement.segment, placement.offset, unix_ms());
-        for (Pending { id, len, head_follows, reply }, bytes) in records {
+        for (Pending { id, len, head_follows, reply, .. }, bytes) in records {
             let entry =
                 Entry::of_chunk(id.version, len, Place { segment: segment.id(), offset: offset as u32 }, now_ms);
             self.index.add(

@@ -245,7 +245,7 @@ impl Batch<'_> {
         let head_goes = match is_whole_object {
             true => is_only_copy || loss == Loss::Evicted,
             // A dead chunk of a live version has moved to another node.
-            false => is_only_copy && is_live,
+            false => is_only_copy && is_live && !head.is_some_and(|head| head.is_read_through()),
         };
         if head.is_some_and(|head| head_goes || head.is_expired(self.now_ms)) {
             self.remove_head(slot.key);

@@ -1,0 +1,67 @@
+//! Each kind of origin lists as a bucket with the same keys does.
+
+use std::{fs, net::TcpStream};
+
+use futures::TryStreamExt;
+use headrace::{Bucket, BucketInfo, Kind, ListOptions};
+use headrace_integration_tests::{
+    Ports, Process, assert_fails, command, create_bucket, create_bucket_with,
+    origins::{Fault, Minio, node_spec},
+    wait_until,
+};
+use tempfile::TempDir;
+
+use crate::{Site, files};
+
+const KEYS: [&str; 9] = ["a b", "a.txt", "a/1", "a/2/x", "a/2/y", "a/é&<", "a0", "b/c/d", "z"];
+
+async fn list(bucket: &Bucket, options: ListOptions) -> Vec<(String, Option<u64>)> {
+    bucket.list(options).map_ok(|it| (it.name, it.head.map(|head| head.size))).try_collect().await.unwrap()
+}
+
+#[tokio::test]
+async fn s3_file_and_webdav_origins_list_in_key_order() {
+    let (root, minio, ports) = (TempDir::new().unwrap(), Minio::start(), Ports::reserve());
+    let node = node_spec().flag("--origin-root", root.path().display()).start();
+    let (client, data) = (node.client(), root.path().join("data"));
+    let model = create_bucket(&client, "model").await;
+    for key in KEYS {
+        fs::create_dir_all(data.join(key).parent().unwrap()).unwrap();
+        fs::write(data.join(key), key).unwrap();
+        model.put(key, key).await.unwrap();
+    }
+    minio.put(KEYS.map(|key| (format!("pre/{key}"), key.into()))).await;
+    minio.put([("prefix", "beside the prefix".into())]).await;
+    let address = format!("127.0.0.1:{}", ports.first);
+    let mut rclone = command(["rclone", "--config=/dev/null", "serve", "webdav", "--read-only", "--addr", &address]);
+    rclone.arg(root.path()).env("HOME", node.home());
+    let _webdav = Process::spawn("rclone", rclone);
+    wait_until("the WebDAV server listens", || TcpStream::connect(&address).ok());
+    let webdav =
+        BucketInfo { name: "dav".into(), origin: Some(format!("http://{address}/data")), ..Default::default() };
+
+    for settings in [Minio::settings("s3", &minio.url(), "pre"), files::settings(&data), webdav] {
+        let bucket = create_bucket_with(&client, settings).await;
+        for (prefix, after) in [("", ""), ("a", ""), ("a/", ""), ("a/2", ""), ("q/", ""), ("", "a/2/x"), ("a", "a.u")] {
+            for (delimiter, page_size) in [("", 2), ("/", 1), ("/", 1000)] {
+                let options =
+                    ListOptions::default().prefix(prefix).start_after(after).delimiter(delimiter).page_size(page_size);
+                assert_eq!(
+                    list(&bucket, options.clone()).await,
+                    list(&model, options.clone()).await,
+                    "{} {options:?}",
+                    bucket.name()
+                );
+            }
+        }
+        assert_eq!(bucket.get("a/é&<").await, Ok(Some("a/é&<".into())));
+        assert_fails(bucket.list_page(&ListOptions::default().prefix("../")).await, Kind::Invalid, &[]);
+    }
+}
+
+#[tokio::test]
+async fn a_plain_web_server_cannot_be_listed() {
+    let site = Site::start().await;
+    site.web.misbehave(|_| Some(Fault::Status(405)));
+    assert_fails(site.bucket.list_page(&ListOptions::default()).await, Kind::Origin, &["WebDAV", "manifest"]);
+}
