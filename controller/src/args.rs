@@ -87,7 +87,7 @@ pub struct Connection {
     /// The name in the nodes' certificates [env: HEADRACE_TLS_NAME] [default: the endpoint's host]
     #[arg(long, global = true, value_name = "NAME")]
     tls_name: Option<String>,
-    /// How payload travels. Only auto falls back [env: HEADRACE_TRANSPORT] [default: auto]
+    /// auto, rdma, local or tcp. Only auto falls back [env: HEADRACE_TRANSPORT] [default: auto]
     #[arg(long, global = true)]
     transport: Option<Transport>,
     /// How long one step, such as a lookup or a chunk, may take [env: HEADRACE_TIMEOUT] [default: 30s]

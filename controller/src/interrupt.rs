@@ -20,6 +20,8 @@ pub async fn interruptible<T>(work: impl Future<Output = Result<T>>) -> Result<T
     let mut kinds = vec![SignalKind::interrupt(), SignalKind::terminate()];
     kinds.extend(Some(SignalKind::hangup()).filter(|&hangup| !is_ignored(hangup)));
     let mut signals = kinds.iter().map(|&kind| signal(kind)).collect::<Result<Vec<_>, _>>()?;
+    // Caught, this signal lets a write past `ulimit -f` fail like any other.
+    let _file_too_large = signal(SignalKind::from_raw(signal_hook::consts::SIGXFSZ))?;
     tokio::select! {
         biased;
         (_, index, _) = select_all(signals.iter_mut().map(|signal| Box::pin(signal.recv()))) => {

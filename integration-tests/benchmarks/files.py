@@ -20,13 +20,14 @@ SMALL_FILE_BYTES = range(512, 16 << 10)
 RCLONE_FLAGS = [
     *("--transfers=16", "--no-check-dest", "--ignore-checksum", "--use-server-modtime", "--fast-list", "--inplace"),
     *("--s3-no-check-bucket", "--s3-no-head", "--s3-disable-checksum"),
-    *("--s3-use-unsigned-payload=true", "--s3-chunk-size=64M"),
+    *("--s3-use-unsigned-payload=true", "--s3-chunk-size=64M", "--buffer-size=0"),
 ]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--file-mib", type=int, default=4096, help="the size of the large file")
     parser.add_argument("--files", type=int, default=50_000, help="how many small files, of 0.5 to 16 KiB")
+    parser.add_argument("--transport", default="tcp", help="Headrace's transport")
 
 
 def run(setup: Setup, arguments: argparse.Namespace) -> bool:
@@ -36,6 +37,7 @@ def run(setup: Setup, arguments: argparse.Namespace) -> bool:
     }
     capacity = GIB + 3 * (arguments.file_mib * MIB + arguments.files * SMALL_FILE_BYTES.stop) // 2
     with start_node(setup, capacity, memory_bytes=GIB) as node, start_minio(setup.scratch) as minio:
+        node.env["HEADRACE_TRANSPORT"] = arguments.transport
         contenders: dict[str, Contender] = {}
         for name, source in sources.items():
             copy = setup.scratch / "copy"
@@ -87,7 +89,8 @@ class Rclone:
         if is_folder:
             self.minio.rclone("copy", "minio:files/data/", copy, *RCLONE_FLAGS, "--s3-no-head-object")
         else:
-            self.minio.rclone("copyto", "minio:files/data", copy, *RCLONE_FLAGS)
+            # On loopback one stream is several times as fast as the default four.
+            self.minio.rclone("copyto", "minio:files/data", copy, *RCLONE_FLAGS, "--multi-thread-streams=0")
 
     def remove_bucket(self) -> None:
         self.minio.rclone("purge", "minio:files", "--checkers=16")

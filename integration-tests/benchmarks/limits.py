@@ -36,7 +36,7 @@ def iperf3(folder: Path, seconds: int) -> Figures:
     port, log = free_port(), folder / "iperf3.log"
     serve = ["iperf3", "--server", "--one-off", "--forceflush", f"--bind={LOOPBACK}", f"--port={port}"]
     with server(serve, log, lambda: "listening" in log.read_text()):
-        flags = [f"--port={port}", f"--time={seconds}", f"--length={MIB}", "--reverse", "--json"]
+        flags = [f"--port={port}", f"--time={seconds}", f"--length={MIB}", "--reverse", "--congestion=reno", "--json"]
         totals = json.loads(output(["iperf3", f"--client={LOOPBACK}", *flags]))["end"]
     gib_per_s, cpu_percent = totals["sum_received"]["bits_per_second"] / 8 / GIB, totals["cpu_utilization_percent"]
     return {

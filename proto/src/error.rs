@@ -124,7 +124,10 @@ impl From<Status> for Error {
             return own.clone();
         }
         let kind = match status.code() {
-            Code::Unimplemented | Code::InvalidArgument | Code::OutOfRange => Kind::Invalid,
+            Code::Unimplemented => {
+                return Self::invalid("the server does not offer this call; check the endpoint and the node's version");
+            }
+            Code::InvalidArgument | Code::OutOfRange => Kind::Invalid,
             _ => Kind::Unavailable,
         };
         Self::new(kind, cause.map_or_else(|| status.message().to_owned(), ToString::to_string))

@@ -9,7 +9,7 @@ use crate::{put, refused, start};
 
 const DRIVE_BYTES: usize = 256 * MIB;
 
-fn blank_drive(node: &Node, name: &str) -> String {
+pub fn blank_drive(node: &Node, name: &str) -> String {
     let path = node.home().join(name);
     File::create(&path).unwrap().set_len(DRIVE_BYTES as u64).unwrap();
     path.into_os_string().into_string().unwrap()
@@ -44,6 +44,15 @@ fn an_added_drive_outlasts_a_restart_and_a_removed_one_hands_its_data_on() {
     all_are_there();
     // It is blank, so any node may have it.
     Node::spec().drive(&path).start();
+}
+
+#[test]
+fn an_object_may_need_the_room_of_an_added_drive() {
+    let node = Node::spec().flag("--capacity", "64MiB").start();
+    let cli = node.cli();
+    cli.ok(&["bucket", "create", "b"]);
+    cli.ok(&["drive", "add", &blank_drive(&node, "added")]);
+    put(&cli, "b/a", Content::new(1, 80 * MIB)).check(&cli.ok(&["get", "b/a"]).stdout);
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 //! The `headrace` command against real nodes.
 
 mod bench;
+mod cluster;
 mod drives;
 mod folders;
 mod objects;

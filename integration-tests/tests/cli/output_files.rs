@@ -19,7 +19,7 @@ fn a_failed_get_keeps_the_old_file_and_leaves_no_other() {
     cli.run(&["get", "b/none", "-o", "new"]).exited(1);
     refused(&cli, &["get", "b/a", "-o", "out", "--offset", "1G"], &["past the end"]);
     refused(&cli, &["get", "b/a", "-o", "none/out"], &["none/out", "No such file"]);
-    let cut_short = shell(&cli, "trap '' XFSZ; ulimit -f 5000; headrace get b/a -o out").exited(2);
+    let cut_short = shell(&cli, "ulimit -f 5000; headrace get b/a -o out").exited(2);
     assert_mentions(cut_short.stderr, &["cannot write", "out", "too large"]);
     assert_eq!(names(cli.home()), ["out"]);
     assert_eq!(fs::read(cli.home().join("out")).unwrap(), b"old");
