@@ -57,7 +57,11 @@ impl Client {
     /// The member with this id, start of an id, name or address.
     pub async fn find_node(&self, text: &str) -> Result<Member> {
         let (view, text) = (self.view(self.step_deadline()).await?, text.trim());
-        let by_name = |member: &&Member| !text.is_empty() && (member.name == text || member.address == text);
+        // A lone node's address is not in its map.
+        let dialled = view.nodes.iter().find(|node| node.address.to_string() == text).map(|node| node.id);
+        let by_name = |member: &&Member| {
+            !text.is_empty() && (member.name == text || member.address == text || dialled == Some(member.id))
+        };
         let by_id = |member: &&Member| text.len() >= 4 && member.id.to_string().starts_with(&text.to_ascii_lowercase());
         let mut found = view.map.members.iter().filter(|member| by_name(member) || by_id(member));
         match (found.next(), found.next()) {

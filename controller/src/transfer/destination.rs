@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::{
-    fs::{FallocateFlags, fallocate},
+    fs::{FallocateFlags, OFlags, fallocate},
     io::Errno,
 };
 use tempfile::TempPath;
@@ -72,6 +72,11 @@ impl Staged {
         // The umask has taken some away.
         kept.map_or(Ok(()), |kept| file.set_permissions(kept))?;
         Ok((Self { temporary, destination: destination.into() }, file))
+    }
+
+    /// Opens it again, for writes that pass the page cache by.
+    pub fn open_direct(&self) -> Option<File> {
+        File::options().write(true).custom_flags(OFlags::DIRECT.bits() as i32).open(&self.temporary).ok()
     }
 
     pub fn publish(self) -> io::Result<()> {

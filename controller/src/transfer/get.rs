@@ -19,6 +19,7 @@ use super::{
     PAGE_OBJECTS, SMALL_BYTES, blocking,
     destination::{Destination, Staged, Tree, reserve},
     in_batches,
+    large::{self, LargeFile},
 };
 use crate::{
     Outcome,
@@ -190,8 +191,15 @@ impl Downloader {
         let mut attempts = 1..;
         loop {
             let (staged, file) = Staged::create(path).map_err(|error| unwritable(&what, error))?;
-            reserve(&file, len_of(&object, &range)).map_err(|error| unwritable(&what, error))?;
-            match self.copy(&object, range.clone(), &Arc::new(file), &what, &mut 0).await {
+            let len = len_of(&object, &range);
+            reserve(&file, len).map_err(|error| unwritable(&what, error))?;
+            let copied = if len < large::FROM_BYTES {
+                self.copy(&object, range.clone(), &Arc::new(file), &what, &mut 0).await
+            } else {
+                let file = LargeFile::new(file, staged.open_direct());
+                file.fill(self.bucket.client(), (&object, range.start, len), &what, &self.tally.bar).await
+            };
+            match copied {
                 Ok(len) => {
                     blocking(|| staged.publish()).await.map_err(|error| unwritable(&what, error))?;
                     return Ok(Fate::Done(len));

@@ -2,6 +2,7 @@
 
 mod destination;
 mod get;
+mod large;
 mod put;
 
 use anyhow::Result;

@@ -49,6 +49,16 @@ fn a_signal_removes_the_unfinished_file() {
 }
 
 #[test]
+fn a_large_file_is_exact_whatever_its_range() {
+    let (_node, cli) = start();
+    let content = put(&cli, "b/a", Content::new(1, 140 * MIB + 123));
+    for range in [0..content.len, 5..133 * MIB] {
+        cli.ok(&["get", "b/a", "-o", "a", "--offset", &range.start.to_string(), "--length", &range.len().to_string()]);
+        content.check_range(range, &fs::read(cli.home().join("a")).unwrap());
+    }
+}
+
+#[test]
 fn devices_and_pipes_are_written_to_and_not_replaced() {
     let (_node, cli) = start();
     let content = put(&cli, "b/a", Content::new(1, 5 * MIB));
