@@ -101,6 +101,8 @@ pub enum EtcdCommand {
     /// Put the nodes' map, buckets and tokens back into an etcd that has lost them
     Refill {
         /// A node that is powered off, by name, address or id. Every other node must answer
+        ///
+        /// The keys that it served start empty, whatever the replicas, since it may have taken newer writes.
         #[arg(long, value_name = "NODE", value_delimiter = ',')]
         forget: Vec<String>,
     },

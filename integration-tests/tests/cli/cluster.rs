@@ -88,13 +88,17 @@ fn an_emptied_etcd_is_refilled() {
     refused(&cli, &["etcd", "refill"], &["nothing to refill"]);
     cluster.etcd.restart_empty();
     wait_until("status warns", || cli.run(&["status"]).text().contains("etcd refill").then_some(()));
+    cli.ok(&["etcd", "refill"]);
+    cli.ok(&["bucket", "create", "new"]);
+    assert_stock_is_whole(&cli);
+
+    cluster.etcd.restart_empty();
     let lost = &mut cluster.nodes[2];
     lost.kill();
     refused(&cli, &["etcd", "refill"], &[lost.endpoint(), "forget"]);
-
     cli.ok(&["etcd", "refill", "--forget", lost.endpoint()]);
-    cli.ok(&["bucket", "create", "new"]);
-    assert_stock_is_whole(&cli);
+    cli.ok(&["bucket", "rm", "new"]);
+    wait_until("the node has left the map", || listed(&cli, lost).is_null().then_some(()));
 }
 
 #[test]
