@@ -89,9 +89,12 @@ def of_kind(kind: str, message: str) -> Error:
     return exception(message)
 
 
-def per_key(count: int, batch: Callable[..., Sequence[Any]], *arguments: Any, **options: Any) -> Sequence[Any]:
+def per_key(
+    count: int, batch: Callable[[], Sequence[Any]], on_failure: Callable[[Error], None] = lambda _: None
+) -> Sequence[Any]:
     """Runs a batch of `count` keys, and returns each key's result or exception."""
     try:
-        return batch(*arguments, **options)
+        return batch()
     except Error as error:
+        on_failure(error)
         return error.results or [error] * count

@@ -304,7 +304,8 @@ class HeadraceFileSystem(AbstractFileSystem):
         """Looks up the sizes, and then reads each range straight into its `bytes`."""
         objects: dict[str, tuple[Bucket, str, Any]] = {}
         for bucket, keys in self._by_bucket(path for path, _ in ranges).items():
-            for (key, path), head in zip(keys.items(), per_key(len(keys), bucket.stat_many, keys), strict=True):
+            heads = per_key(len(keys), functools.partial(bucket.stat_many, keys))
+            for (key, path), head in zip(keys.items(), heads, strict=True):
                 objects[path] = bucket, key, head if key and head else self._not_a_file(path)
 
         def start(path: str, part: slice) -> Any:
