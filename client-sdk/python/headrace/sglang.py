@@ -66,7 +66,9 @@ class HeadraceStorage(HiCacheStorage):
         filled = self._get(keys, target_locations, [target.nbytes for target in target_locations])
         return [target if hit else None for target, hit in zip(target_locations, filled, strict=True)]
 
-    def batch_set(self, keys: list[str], values: Any = None, target_locations: Any = None, target_sizes: Any = None) -> bool:
+    def batch_set(
+        self, keys: list[str], values: Any = None, target_locations: Any = None, target_sizes: Any = None
+    ) -> bool:
         return all(self._set(keys, [value.contiguous() for value in values]))
 
     def get(self, key: str, target_location: Any = None, target_sizes: Any = None) -> Any:

@@ -6,7 +6,9 @@ import pyarrow.dataset
 import pyarrow.parquet
 
 ROWS = 600_000
-FRAME = pd.DataFrame({"id": np.arange(ROWS), "value": np.random.default_rng(0).random(ROWS), "part": np.arange(ROWS) % 3})
+FRAME = pd.DataFrame(
+    {"id": np.arange(ROWS), "value": np.random.default_rng(0).random(ROWS), "part": np.arange(ROWS) % 3}
+)
 
 
 def test_pandas(node, bucket):

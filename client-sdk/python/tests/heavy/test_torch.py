@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-import torch.distributed.checkpoint as checkpoint
 from huggingface_hub import hf_hub_download
+from torch.distributed import checkpoint
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
 
