@@ -63,7 +63,6 @@ impl Source {
         Self { range: 0..buffers.len(), memory: Memory::Buffers(buffers) }
     }
 
-    #[cfg(feature = "rdma")]
     pub(crate) fn is_lent(&self) -> bool {
         matches!(&self.memory, Memory::Buffers(buffers) if buffers.is_lent())
     }

@@ -146,7 +146,8 @@ impl Calls {
             }
         }
         // Waiting for the reply costs a caller that has left nothing, and saves its pages from being retired.
-        let unwanted = |call: &Call| call.is_cancelled() && call.exposed.is_none();
+        // The owner of lent memory has not left: it waits for it.
+        let unwanted = |call: &Call| call.is_cancelled() && (call.exposed.is_none() || call.body.is_lent());
         let due = self.connection.next_deadline().is_some_and(|deadline| deadline <= now.into());
         Ok(if due || cancelled { self.connection.give_up(now.into(), unwanted) } else { Vec::new() })
     }

@@ -44,7 +44,6 @@ pub(crate) enum Body {
 }
 
 impl Body {
-    #[cfg(feature = "rdma")]
     fn is_lent(&self) -> bool {
         match self {
             Self::Source { bytes, .. } => bytes.is_lent(),
