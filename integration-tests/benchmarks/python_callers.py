@@ -1,9 +1,8 @@
 """Each way to move a batch of objects from Python, as its users call it."""
 
-import asyncio
 import os
 import select
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, Self
 
 import headrace
@@ -14,7 +13,7 @@ READS, WRITES = "reads", "writes"
 PACKAGE_TARGET, ADAPTER_TARGET = 0.9, 0.8
 
 # Takes keys, and returns whether every object was there.
-Caller = Callable[[list[str]], bool]
+Caller = Callable[[list[str]], bool | Awaitable[bool]]
 
 
 class Row(NamedTuple):
@@ -28,7 +27,7 @@ class Cell:
     """Objects of one size, and the callers that move them a batch at a time."""
 
     def __init__(self, size: int, batch: int, objects: int, with_sglang: bool) -> None:
-        self.client, self.size, self.loop = headrace.Client(), size, asyncio.new_event_loop()
+        self.client, self.size = headrace.Client(), size
         for name in (READS, WRITES):
             self.client.create_bucket(name)
         self.bucket, memory = self.client.bucket(READS), self.client.allocate(size * batch)
@@ -51,7 +50,6 @@ class Cell:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.loop.close()
         for name in (READS, WRITES):
             self.client.remove_bucket(name)
 
@@ -71,7 +69,11 @@ class Cell:
 
     def _asyncio(self) -> Caller:
         bucket = headrace.AsyncClient().bucket(READS)
-        return lambda keys: None not in self.loop.run_until_complete(bucket.get_many_into(keys, self.views))
+
+        async def get(keys: list[str]) -> bool:
+            return None not in await bucket.get_many_into(keys, self.views)
+
+        return get
 
     def _fsspec(self) -> Caller:
         system = HeadraceFileSystem(skip_instance_cache=True)

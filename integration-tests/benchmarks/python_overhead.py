@@ -1,6 +1,7 @@
 """The Python package and its adapters beside the Rust SDK, from one thread, with objects in the node's memory."""
 
 import argparse
+import asyncio
 import functools
 import importlib.machinery
 import importlib.util
@@ -10,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from lone_node import Node, start_node
 from processes import BenchmarkError, Words, output
@@ -76,13 +78,18 @@ def rust(setup: Setup, node: Node, words: Words) -> Figures:
     return {THROUGHPUT: float(output([setup.binaries / "examples/timed_calls", *words], node.env))}
 
 
-def repeat(call: Callable[[list[str]], bool], batches: list[list[str]], size: int, seconds: float) -> Figures:
+def repeat(call: Callable[[list[str]], Any], batches: list[list[str]], size: int, seconds: float) -> Figures:
     endless = itertools.cycle(batches)
-    # The first stretch connects and warms up.
-    for stretch in (seconds / 4, seconds):
+
+    async def calls_per_second(stretch: float) -> float:
         started, calls = time.perf_counter(), 0
         while time.perf_counter() - started < stretch:
-            if not call(next(endless)):
+            found = call(next(endless))
+            if not (found if isinstance(found, bool) else await found):
                 raise BenchmarkError("an object is missing")
             calls += 1
-    return {THROUGHPUT: calls * len(batches[0]) * size / GIB / (time.perf_counter() - started)}
+        return calls / (time.perf_counter() - started)
+
+    # The first stretch connects and warms up.
+    asyncio.run(calls_per_second(seconds / 4))
+    return {THROUGHPUT: asyncio.run(calls_per_second(seconds)) * len(batches[0]) * size / GIB}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import os
 from typing import TYPE_CHECKING, NamedTuple
 
 from . import _native
@@ -29,9 +31,11 @@ class BaseClient:
         timeout: Time | None = None,
         flows: int | None = None,
         zone: str | None = None,
+        tls_ca: str | os.PathLike[str] | None = None,
+        tls_name: str | None = None,
     ) -> None:
         """Settings that are left out come from HEADRACE_* variables. Nothing is contacted until the first call."""
-        self._native = _native.Client(endpoint, token, transport, timeout, flows, zone)
+        self._native = _native.Client(endpoint, token, transport, timeout, flows, zone, tls_ca, tls_name)
 
     def allocate(self, size: int | str) -> memoryview:
         """Zeroed, registered memory on huge pages. It is freed with its last view."""
@@ -51,6 +55,10 @@ class BaseClient:
 
     def __repr__(self) -> str:
         return f"headrace.{type(self).__name__}({self._native.endpoint!r})"
+
+
+# For adapters, which find these among other options.
+CLIENT_SETTINGS = tuple(inspect.signature(BaseClient).parameters)
 
 
 class BaseBucket:

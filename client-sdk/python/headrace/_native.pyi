@@ -2,7 +2,7 @@ from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar, final, overload, type_check_only
 
-from _typeshed import ReadableBuffer
+from _typeshed import ReadableBuffer, StrPath
 
 _T = TypeVar("_T")
 
@@ -72,6 +72,8 @@ class Client:
         timeout: Time | None,
         flows: int | None,
         zone: str | None,
+        tls_ca: StrPath | None,
+        tls_name: str | None,
     ) -> Self: ...
     @property
     def endpoint(self) -> str: ...

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import functools
+import mmap
 import os
 import shutil
 import threading
@@ -13,6 +14,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from fsspec import AbstractFileSystem
+from fsspec.core import has_magic
 
 from . import (
     AlreadyExistsError,
@@ -28,6 +30,7 @@ from . import (
     Writer,
 )
 from ._errors import per_key
+from ._handles import CLIENT_SETTINGS
 from ._native import CHUNK_BYTES, Call
 
 Info = dict[str, Any]
@@ -36,7 +39,22 @@ Info = dict[str, Any]
 READ_ATTEMPTS = 5
 RANGES_IN_FLIGHT = 256
 
-_thread = threading.local()
+
+class _Scratch(threading.local):
+    """Each thread's memory for objects whose size is not known yet."""
+
+    def __init__(self) -> None:
+        self._memory = memoryview(mmap.mmap(-1, CHUNK_BYTES, mmap.MAP_PRIVATE))
+        self._slots: list[memoryview] = []
+
+    def slots(self, count: int) -> list[memoryview]:
+        if len(self._slots) != count:
+            size = CHUNK_BYTES // count
+            self._slots = [self._memory[number * size :][:size] for number in range(count)]
+        return self._slots
+
+
+_scratch = _Scratch()
 
 
 class _Writer(Writer):
@@ -74,25 +92,16 @@ class HeadraceFileSystem(AbstractFileSystem):
 
     protocol = "headrace"
 
-    def __init__(
-        self,
-        endpoint: str | None = None,
-        token: str | None = None,
-        transport: str | None = None,
-        timeout: float | str | None = None,
-        flows: int | None = None,
-        zone: str | None = None,
-        **options: Any,
-    ) -> None:
+    def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.client = Client(endpoint, token=token, transport=transport, timeout=timeout, flows=flows, zone=zone)
+        self.client = Client(**{name: options[name] for name in CLIENT_SETTINGS if name in options})
         self._bucket = functools.lru_cache(self.client.bucket)
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
         if isinstance(path, list):
-            return [cls._strip_protocol(each) for each in path]
-        return (path if isinstance(path, str) else os.fspath(path)).removeprefix("headrace://").strip("/")
+            return [os.fspath(each).removeprefix("headrace://").strip("/") for each in path]
+        return cls._strip_protocol([path])[0]
 
     def info(self, path: str, **_: Any) -> Info:
         path = self._strip_protocol(path)
@@ -173,15 +182,23 @@ class HeadraceFileSystem(AbstractFileSystem):
         return results if on_error == "return" else [_raised(result) for result in results]
 
     def cat(self, path: Any, recursive: bool = False, on_error: str = "raise", **options: Any) -> Any:
-        paths = self.expand_path(path, recursive=recursive)
+        paths = self._strip_protocol(path if isinstance(path, list) else [path])
+        if recursive or has_magic("".join(paths)):
+            paths = self.expand_path(path, recursive=recursive)
         if not isinstance(path, list) and paths == [self._strip_protocol(path)]:
             return self.cat_file(paths[0], **options)
-        found = self.cat_ranges(paths, options.get("start"), options.get("end"))
-        return {
-            each: _raised(result) if on_error == "raise" else result
-            for each, result in zip(paths, found, strict=True)
-            if not isinstance(result, IsADirectoryError if on_error != "omit" else Exception)
-        }
+        start, end = options.get("start"), options.get("end")
+        found: dict[str, Any] = dict.fromkeys(sorted(paths))
+        if start is None and end is None:
+            for bucket, keys in self._by_bucket(found).items():
+                found.update(zip(keys.values(), _get_small_objects(bucket, list(keys)), strict=True))
+        rest = [each for each, data in found.items() if data is None]
+        for each, result in zip(rest, self.cat_ranges(rest, start, end) if rest else [], strict=True):
+            if isinstance(result, Exception if on_error == "omit" else IsADirectoryError):
+                del found[each]
+            else:
+                found[each] = _raised(result) if on_error == "raise" else result
+        return found
 
     def pipe_file(self, path: str, value: Any, mode: str = "overwrite", **options: Any) -> None:
         bucket, key = self._split(path)
@@ -194,8 +211,9 @@ class HeadraceFileSystem(AbstractFileSystem):
         if not isinstance(path, dict) or options or self._intrans:
             super().pipe(path, value, **options)
             return
-        for bucket, paths in self._by_bucket(path).items():
-            bucket.put_many((key, path[each]) for key, each in paths.items())
+        values = dict(zip(self._strip_protocol(list(path)), path.values(), strict=True))
+        for bucket, paths in self._by_bucket(values).items():
+            bucket.put_many((key, values[each]) for key, each in paths.items())
 
     def cp_file(self, path1: str, path2: str, **_: Any) -> None:
         try:
@@ -221,7 +239,7 @@ class HeadraceFileSystem(AbstractFileSystem):
         self._delete([source for source, _ in moved])
 
     def rm_file(self, path: str) -> None:
-        if self._delete([path]):
+        if self._delete([self._strip_protocol(path)]):
             raise self._not_a_file(path)
 
     def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> None:
@@ -263,12 +281,12 @@ class HeadraceFileSystem(AbstractFileSystem):
         return self._bucket(name), key
 
     def _by_bucket(self, paths: Iterable[str]) -> dict[Bucket, dict[str, str]]:
-        """Each bucket's keys, with the path that each came from."""
-        grouped: dict[Bucket, dict[str, str]] = defaultdict(dict)
+        """Each bucket's keys, with the stripped path that each came from."""
+        grouped: dict[str, dict[str, str]] = defaultdict(dict)
         for path in paths:
-            bucket, key = self._split(path)
-            grouped[bucket][key] = path
-        return grouped
+            name, _, key = path.partition("/")
+            grouped[name][key] = path
+        return {self._bucket(name): keys for name, keys in grouped.items()}
 
     def _type(self, path: str) -> str | None:
         """Unlike fsspec's own checks, this does not take a failure for a miss."""
@@ -334,10 +352,20 @@ def _get_small(bucket: Bucket, key: str, offset: int, end: int | None) -> bytes 
         if data is not None and len(data) > CHUNK_BYTES:
             raise BufferTooSmallError
         return None if data is None else bytes(data)
-    if not hasattr(_thread, "scratch"):
-        _thread.scratch = memoryview(bytearray(CHUNK_BYTES))
-    length = bucket.get_into(key, _thread.scratch)
-    return None if length is None else bytes(_thread.scratch[:length])
+    (slot,) = _scratch.slots(1)
+    length = bucket.get_into(key, slot)
+    return None if length is None else slot[:length].tobytes()
+
+
+def _get_small_objects(bucket: Bucket, keys: list[str]) -> list[bytes | None]:
+    """None stands for each object that is large, absent or failing."""
+    found: list[bytes | None] = []
+    for first in range(0, len(keys), RANGES_IN_FLIGHT):
+        batch = keys[first : first + RANGES_IN_FLIGHT]
+        slots = _scratch.slots(len(batch))
+        lengths = per_key(len(batch), functools.partial(bucket.get_many_into, batch, slots))
+        found += [slot[:n].tobytes() if type(n) is int else None for slot, n in zip(slots, lengths, strict=True)]
+    return found
 
 
 def _describe(path: str, head: Head | None) -> Info:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import bisect
+import functools
 import hashlib
 import itertools
 from typing import Any
@@ -11,14 +11,17 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, HiCacheStorageConfig
 
 from . import InvalidError
+from ._handles import CLIENT_SETTINGS
 from ._kv import KvBucket
 from ._tensors import as_buffer
 
 # Changes whenever the same identity and hash would mean other bytes.
 KEY_FORMAT = "sglang1"
 # The entries of SGLang's extra config that are ours.
-SETTINGS = ("bucket", "time_limit", "endpoint", "token", "transport", "timeout", "flows", "zone")
+SETTINGS = ("bucket", "time_limit", *CLIENT_SETTINGS)
 CLEAR_BATCH_KEYS = 1000
+# Slicing the pool anew costs as much as moving a small page.
+REMEMBERED_PARTS = 1 << 16
 
 
 class HeadraceStorage(HiCacheStorage):
@@ -38,10 +41,9 @@ class HeadraceStorage(HiCacheStorage):
         self._prefix = f"{KEY_FORMAT}/{_identity(self._config, mem_pool_host)}/"
         tensors = getattr(mem_pool_host, "get_hybrid_pool_buffer", lambda: [mem_pool_host.kv_buffer])()
         memory = {tensor.data_ptr(): memoryview(as_buffer(tensor)) for tensor in tensors}
-        self._starts = sorted(memory)
-        self._memory = [memory[start] for start in self._starts]
-        for part in self._memory:
-            self._kv.client.register(part)
+        for view in memory.values():
+            self._kv.client.register(view)
+        self._part = functools.lru_cache(REMEMBERED_PARTS)(functools.partial(_part, memory))
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: Any) -> None:
         if str(host_pool_name) != "kv":
@@ -103,15 +105,18 @@ class HeadraceStorage(HiCacheStorage):
         addresses, sizes = self.mem_pool_host.get_page_buffer_meta(host_indices)
         if isinstance(addresses[0], list):
             addresses, sizes = (list(itertools.chain.from_iterable(nested)) for nested in (addresses, sizes))
-        starts, memory, parts = self._starts, self._memory, []
-        for address, size in zip(addresses, sizes, strict=True):
-            index = bisect.bisect(starts, address) - 1
-            offset = address - starts[index]
-            parts.append(memory[index][offset : offset + size])
+        parts = list(map(self._part, addresses, sizes))
         per_page, rest = divmod(len(parts), count)
-        if rest or min(addresses) < starts[0] or sum(map(len, parts)) != sum(sizes):
+        if rest:
             raise InvalidError(f"these indices are not {count} whole pages of the host pool")
         return list(zip(*[iter(parts)] * per_page, strict=True)), sum(sizes[:per_page])
+
+
+def _part(memory: dict[int, memoryview], address: int, size: int) -> memoryview:
+    for start, view in memory.items():
+        if start <= address <= start + len(view) - size:
+            return view[address - start :][:size]
+    raise InvalidError("these indices are not whole pages of the host pool")
 
 
 def _identity(config: HiCacheStorageConfig, pool: Any) -> str:

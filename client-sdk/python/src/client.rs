@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, HashMap},
     ops::Range,
+    path::PathBuf,
     sync::{Arc, Mutex, MutexGuard},
 };
 
@@ -72,21 +73,26 @@ impl Client {
 #[pymethods]
 impl Client {
     #[new]
+    #[expect(clippy::too_many_arguments, reason = "Python names the argument that has the wrong type")]
     fn new(
         endpoint: Option<String>,
         token: Option<String>,
-        transport: Option<&str>,
+        transport: Option<String>,
         timeout: Option<Time>,
         flows: Option<usize>,
         zone: Option<String>,
+        tls_ca: Option<PathBuf>,
+        tls_name: Option<String>,
     ) -> PyResult<Self> {
         let mut config = Config::from_env().map_err(raise)?;
         config.endpoint = endpoint.unwrap_or(config.endpoint);
         config.token = token.or(config.token);
-        config.transport = transport.map_or(Ok(config.transport), str::parse).map_err(raise)?;
+        config.transport = transport.map_or(Ok(config.transport), |name| name.parse()).map_err(raise)?;
         config.timeout = timeout.map_or(config.timeout, |timeout| timeout.0);
         config.flows = flows.unwrap_or(config.flows);
         config.zone = zone.or(config.zone);
+        config.tls_ca = tls_ca.or(config.tls_ca);
+        config.tls_name = tls_name.or(config.tls_name);
         Self::with_config(config)
     }
 

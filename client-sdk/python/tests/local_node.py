@@ -13,8 +13,7 @@ ROOT = Path(__file__).parents[3]
 NODE = (
     os.environ.get("HEADRACE_TEST_NODE") or ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/headrace-node"
 )
-# In the VM every test runs over RDMA.
-TRANSPORT = "rdma" if "HEADRACE_TEST_VM" in os.environ else "tcp"
+TRANSPORT = os.environ.get("HEADRACE_TEST_TRANSPORT", "tcp")
 LISTEN = ["192.0.2.1:0", "--trusted-network"] if TRANSPORT == "rdma" else ["127.0.0.1:0"]
 TOKEN = "a-token-for-tests"
 

@@ -6,7 +6,6 @@ import safetensors.torch
 import torch
 from huggingface_hub import hf_hub_download
 from torch.distributed import checkpoint
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.bool])
@@ -55,9 +54,11 @@ def test_distilgpt2_loads_with_identical_tensors(client, bucket, examples):
         torch.testing.assert_close(loaded, expected, rtol=0, atol=0)
 
 
-def test_a_distributed_checkpoint_is_saved_and_loaded(node, bucket):
+def test_a_distributed_checkpoint_is_saved_and_loaded(node, bucket, monkeypatch):
+    for name, value in node.variables.items():
+        monkeypatch.setenv(name, value)
     saved, loaded = (torch.nn.Sequential(torch.nn.Linear(1500, 1000), torch.nn.Linear(1000, 7)) for _ in range(2))
     url = f"headrace://{bucket.name}/step-1"
-    checkpoint.save(saved.state_dict(), storage_writer=FsspecWriter(url, thread_count=2, **node.options))
-    checkpoint.load(loaded.state_dict(), storage_reader=FsspecReader(url, **node.options))
+    checkpoint.save(saved.state_dict(), checkpoint_id=url)
+    checkpoint.load(loaded.state_dict(), checkpoint_id=url)
     torch.testing.assert_close(loaded.state_dict(), saved.state_dict(), rtol=0, atol=0)

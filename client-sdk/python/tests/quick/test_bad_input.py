@@ -50,7 +50,9 @@ def test_a_bad_call_says_why_and_changes_nothing(bucket, call, exception, words)
     assert bucket.get("key") == b"value"
 
 
-@pytest.mark.parametrize("options", [{"endpoint": "a b"}, {"transport": "pigeon"}, {"timeout": 0}, {"flows": 0}])
+@pytest.mark.parametrize(
+    "options", [{"endpoint": "a b"}, {"transport": "pigeon"}, {"timeout": 0}, {"flows": 0}, {"tls_ca": __file__}]
+)
 def test_bad_settings_are_refused(node, options):
     with pytest.raises(headrace.InvalidError):
         node.client(**options)

@@ -1,7 +1,11 @@
+import re
 import runpy
 
 import numpy as np
+from local_node import ROOT
 from safetensors.numpy import save_file
+
+REGISTER_FSSPEC = "import fsspec; fsspec.register_implementation('headrace', 'headrace.fsspec.HeadraceFileSystem')\n"
 
 
 def test_load_weights(node, client, examples, tmp_path):
@@ -22,3 +26,8 @@ def test_feed_data_loader(node, examples):
 def test_share_kv_blocks(node, examples):
     printed = node.python(examples / "share_kv_blocks.py").splitlines()
     assert printed == ["the first engine reused 0 blocks", "the second engine reused 8 blocks"]
+
+
+def test_the_code_in_the_manual(node):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    assert node.python("-c", REGISTER_FSSPEC + "".join(blocks) + "print(values)") == "[Bytes(b'hello'), None]\n"

@@ -59,7 +59,7 @@ def test_ranges_are_python_slices(fs, bucket, size):
 
 
 def test_batches_and_their_misses(fs, bucket):
-    files = {f"{bucket.name}/folder/{n}": bytes([n]) * n for n in range(5)}
+    files = {f"{bucket.name}/folder/{n}": bytes([n]) * (n % 2 * MIB + n) for n in range(5)}
     absent = f"{bucket.name}/absent"
     fs.pipe(files)
     assert fs.cat(f"{bucket.name}/folder/*") == fs.cat(bucket.name, recursive=True) == files
