@@ -22,6 +22,7 @@ mod topology;
 use std::{io::IsTerminal, process::ExitCode};
 
 use clap::Parser;
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use tracing_subscriber::EnvFilter;
 
 use crate::settings::Settings;
@@ -30,6 +31,7 @@ use crate::settings::Settings;
 const CONTROL_THREADS: usize = 4;
 
 fn main() -> ExitCode {
+    enable_memory_locking();
     let settings = Settings::parse();
     let filter = EnvFilter::builder().parse_lossy(&settings.log);
     tracing_subscriber::fmt()
@@ -52,5 +54,15 @@ fn main() -> ExitCode {
             eprintln!("error: {error:#}");
             ExitCode::from(2)
         }
+    }
+}
+
+/// After `setcap cap_ipc_lock=p`, which unlike `=ep` still runs where the capability is withheld, the process must
+/// turn it on itself. Only threads that start later inherit it.
+fn enable_memory_locking() {
+    if let Ok(mut sets) = capabilities(None) {
+        sets.effective |= sets.permitted & CapabilitySet::IPC_LOCK;
+        // Without it the node warns of the locked-memory limit.
+        let _ = set_capabilities(None, sets);
     }
 }

@@ -60,8 +60,8 @@ pub struct Settings {
     #[arg(long, env = "HEADRACE_NAME")]
     name: Option<String>,
 
-    /// The failure domain; replicas go to different zones
-    #[arg(long, env = "HEADRACE_ZONE", default_value = "", hide_default_value = true)]
+    /// The failure domain; replicas go to different zones. `@FILE` reads it from a file
+    #[arg(long, env = "HEADRACE_ZONE", value_parser = zone, default_value = "", hide_default_value = true)]
     pub zone: String,
 
     /// How long a put may send a node nothing before its chunks there become the first to be evicted
@@ -142,6 +142,11 @@ pub fn size(text: &str) -> Result<ByteSize, String> {
 
 fn memory(text: &str) -> Result<ByteSize, String> {
     Some(size(text)?).filter(|size| *size >= MIN_MEMORY).ok_or(format!("a node needs at least {MIN_MEMORY}"))
+}
+
+fn zone(text: &str) -> Result<String, String> {
+    let zone = text.strip_prefix('@').map_or(Ok(text.into()), std::fs::read_to_string);
+    zone.map(|zone| zone.trim().into()).map_err(|error| format!("cannot read that file: {error}"))
 }
 
 fn address(text: &str) -> Result<SocketAddr, String> {
