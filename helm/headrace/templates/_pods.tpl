@@ -1,0 +1,105 @@
+{{/* What the pods of all components share. */}}
+
+{{/* (list $ COMPONENT) */}}
+{{- define "headrace.podMetadata" -}}
+{{- $pod := (first .).Values.pod -}}
+labels:
+  {{- merge (include "headrace.selector" . | fromYaml) $pod.labels | toYaml | nindent 2 }}
+{{- with $pod.annotations }}
+annotations:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end -}}
+
+{{/* (list $ VALUES), where VALUES has nodeSelector and tolerations. */}}
+{{- define "headrace.podSettings" -}}
+{{- $values := (first .).Values -}}
+automountServiceAccountToken: false
+enableServiceLinks: false
+securityContext:
+  runAsUser: 65532
+  runAsGroup: 65532
+  runAsNonRoot: true
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+nodeSelector:
+  {{- merge (dict "kubernetes.io/os" "linux") (last .).nodeSelector | toYaml | nindent 2 }}
+{{- with (last .).tolerations }}
+tolerations:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with $values.pod.priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
+{{- with $values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- end -}}
+
+{{- define "headrace.restricted" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: {drop: [ALL]}
+{{- end -}}
+
+{{/* (list $ COMPONENT) */}}
+{{- define "headrace.apart" -}}
+podAntiAffinity:
+  preferredDuringSchedulingIgnoredDuringExecution:
+    {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+    - weight: 100
+      podAffinityTerm:
+        topologyKey: {{ . }}
+        labelSelector:
+          matchLabels:
+            {{- include "headrace.selector" $ | nindent 12 }}
+    {{- end }}
+{{- end -}}
+
+{{/* What the CLI needs to reach this release. It goes with the volume named tls. */}}
+{{- define "headrace.clientEnv" -}}
+- name: HEADRACE_ENDPOINT
+  value: "{{ include "headrace.host" . }}:{{ .Values.network.port }}"
+- name: HEADRACE_TOKEN
+  valueFrom:
+    secretKeyRef: {name: {{ include "headrace.secret" (list . "token") | quote }}, key: token}
+{{- if .Values.tls.enabled }}
+- {name: HEADRACE_TLS_CA, value: /etc/headrace/tls/ca.crt}
+- {name: HEADRACE_TLS_NAME, value: {{ .Values.tls.name | default (include "headrace.host" .) | quote }}}
+{{- end }}
+{{- end -}}
+
+{{/* (list $ KEY FILE...): a volume named KEY with those files of its Secret. A missing one stops the pod, by name. */}}
+{{- define "headrace.secretVolume" -}}
+- name: {{ index . 1 }}
+  secret:
+    secretName: {{ include "headrace.secret" (slice . 0 2) | quote }}
+    defaultMode: 288 # 0440
+    items:
+      {{- range slice . 2 }}
+      - {key: {{ . }}, path: {{ . }}}
+      {{- end }}
+{{- end -}}
+
+{{/* Mounts such a volume as a folder, so that a renewed certificate appears in it. */}}
+{{- define "headrace.secretMount" -}}
+- {name: {{ . }}, mountPath: /etc/headrace/{{ . }}, readOnly: true}
+{{- end -}}
+
+{{/* (list NAME MODE MEBIBYTES STORAGE_CLASS) */}}
+{{- define "headrace.claim" -}}
+- metadata:
+    name: {{ first . }}
+  spec:
+    accessModes: [ReadWriteOnce]
+    volumeMode: {{ index . 1 }}
+    resources:
+      requests: {storage: {{ index . 2 }}Mi}
+    {{- with last . }}
+    storageClassName: {{ quote . }}
+    {{- end }}
+{{- end -}}
