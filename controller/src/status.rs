@@ -32,7 +32,7 @@ pub fn state(node: &NodeReport) -> &'static str {
     }
 }
 
-/// The bytes used of the drives that work, and their capacity. A lone node's map does not follow its drives.
+/// The bytes used of the drives that work, and their capacity. The map stands in for a node that does not answer.
 pub fn space(node: &NodeReport) -> (Option<u64>, u64) {
     let Ok(status) = &node.status else { return (None, node.member.capacity_bytes) };
     let working = || status.drives.iter().filter(|drive| matches!(&*drive.state, "serving" | "draining"));
