@@ -60,9 +60,11 @@ pub async fn odd_keys_stay_text(scene: &Scene) {
     let keys = fill(scene, odd.map(String::from).into_iter().chain(longest).collect()).await;
     for key in &keys {
         assert_eq!(scene.bucket.get(key).await.unwrap().unwrap(), *key);
+    }
+    for key in keys.iter().take(scene.full_or_modest(usize::MAX, 2)) {
         check(scene, &keys, ListOptions::default().prefix(key)).await;
     }
-    for delimiter in ["", "/", "\0", "é", "\u{10ffff}"] {
+    for delimiter in ["", "/", "\0", "é", "\u{10ffff}"].into_iter().take(scene.full_or_modest(usize::MAX, 1)) {
         check(scene, &keys, ListOptions::default().delimiter(delimiter).page_size(2)).await;
     }
 }

@@ -10,7 +10,7 @@ use crate::{Content, KIB, MIB, assert_fails, create_bucket_with, eventually};
 
 pub async fn sizes_around_every_boundary_come_back_whole(scene: &Scene) {
     // Besides the format's units: a page, and the sizes at which the SDK and the store change their ways.
-    let small = [1, 4 * KIB, BLOCK_BYTES, 2 * BLOCK_BYTES, 32 * KIB, 64 * KIB, 256 * KIB, MIB, CHUNK_BYTES];
+    let small = [1, 4 * KIB, BLOCK_BYTES, 2 * BLOCK_BYTES, 32 * KIB, 64 * KIB, 128 * KIB, 256 * KIB, MIB, CHUNK_BYTES];
     let large = [CHUNK_BYTES + BLOCK_BYTES, 2 * CHUNK_BYTES, STRIPE_BYTES].into_iter().flat_map(around);
     let large = scene.full_or_modest(large.chain([2 * STRIPE_BYTES + 1]).collect(), vec![STRIPE_BYTES + 1]);
     let mut buffer = scene.client.allocate(large[large.len() - 1]).unwrap();
@@ -31,7 +31,8 @@ pub async fn sizes_around_every_boundary_come_back_whole(scene: &Scene) {
 pub async fn ranges_around_every_boundary_are_exact(scene: &Scene) {
     let bucket = &scene.bucket;
     let mut buffer = scene.client.allocate(2 * BLOCK_BYTES + 3).unwrap();
-    for len in [0, 1, 3 * BLOCK_BYTES + 5, 100 * KIB, STRIPE_BYTES + BLOCK_BYTES + 5] {
+    let lens = vec![0, 1, 3 * BLOCK_BYTES + 5, 100 * KIB, STRIPE_BYTES + BLOCK_BYTES + 5];
+    for len in scene.full_or_modest(lens, vec![0, 1, CHUNK_BYTES + BLOCK_BYTES + 5]) {
         let key = &format!("size-{len}");
         let content = scene.put(key, len).await;
         let object = bucket.open(key).await.unwrap().unwrap();

@@ -113,7 +113,7 @@ async fn a_get_from_the_memory_tier_is_a_client_read() {
 }
 
 #[tokio::test]
-async fn a_pull_from_a_reused_slot_falls_back_to_the_node() {
+async fn a_pull_that_fails_its_checksum_falls_back_to_the_node() {
     let node = start_node();
     let client = client_over(&node, Transport::Rdma);
     let bucket = create_bucket(&client, "reused").await;
