@@ -108,10 +108,12 @@ async fn gather(step: &Step<'_>, info: &BucketInfo, request: &ListRequest) -> Re
     let map = &step.view.map;
     // Only a first owner lists ordered heads, while any holder lists immutable ones.
     let listers = |partition| map.owners(partition).iter().take(if info.is_ordered() { 1 } else { usize::MAX });
-    let members: BTreeSet<u16> = match map.members.len() {
-        1 => [0].into(),
-        _ => Partition::all().flat_map(listers).map(|owner| owner.member).collect(),
-    };
+    let mut members = BTreeSet::new();
+    for owner in Partition::all().flat_map(listers) {
+        if members.insert(owner.member) && members.len() == map.members.len() {
+            break;
+        }
+    }
     let calls = members.into_iter().map(|member| async move {
         let request = ListRequest { epoch: map.epoch, ..request.clone() };
         let ask = |channel| async { CacheClient::new(channel).list(request).await };
