@@ -7,12 +7,15 @@ use std::{
 };
 
 use headrace_integration_tests::{
-    Cluster, Etcd, Host, Network, Node, NodeSpec, Workload, block_on, create_bucket, eventually, seeded, setting,
+    Cluster, Etcd, Host, Network, Node, NodeSpec, Process, Workload, block_on, create_bucket, eventually, runtime,
+    seeded, setting,
 };
 use headrace_proto::{
     Partition,
     grpc::{LookupRequest, cache_client::CacheClient},
 };
+
+use crate::stock::quick_node;
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
@@ -49,18 +52,24 @@ fn every_key_stays_right_through_outages_joins_and_drains() {
                 site.cluster.wait_until_at_rest();
             }
             site.join();
-            site.drain(random.usize(..site.hosts.len() - 1));
+            let leaver = random.usize(..site.hosts.len() - 1);
+            let stayer = (leaver + random.usize(1..site.hosts.len())) % site.hosts.len();
+            site.drain(leaver, |site| {
+                sleep(Duration::from_millis(random.u64(..3000)));
+                site.inflict(Fault::Kill, stayer);
+                site.heal(Fault::Kill, stayer);
+            });
             workload.read_every_key();
         }
         workload.finish().check();
     });
 }
 
+/// `HEADRACE_TEST_REPLICAS` may be 1 to 3.
 #[test]
 fn every_key_stays_right_through_overlapping_faults() {
     Network::isolated(|network| {
-        let mut random = seeded();
-        let mut site = Site::start(network, 2);
+        let (mut site, mut random) = (Site::start(network, setting("HEADRACE_TEST_REPLICAS", 2) as u8), seeded());
         let workload = Workload::start(&site.cluster.config(), &mut random);
         workload.wait_for_writes(100);
         let mut faults = [None; 3];
@@ -88,7 +97,7 @@ fn an_owner_that_slept_through_its_replacement_serves_no_old_head() {
     Network::isolated(|network| {
         let mut site = Site::start(network, 2);
         let (map, client) = (site.cluster.wait_until_at_rest(), site.cluster.client());
-        let runtime = headrace_integration_tests::runtime();
+        let runtime = runtime();
         let bucket = runtime.block_on(create_bucket(&client, "fenced"));
         let info = runtime.block_on(bucket.info()).unwrap();
         let owner = map.member(map.owners(Partition::of_key(info.bucket_id(), "key"))[0].member);
@@ -157,10 +166,13 @@ impl<'a> Site<'a> {
         self.note("joined", self.hosts.len() - 1);
     }
 
-    /// Drains a node, and destroys it as soon as the command says that it may go.
-    fn drain(&mut self, leaver: usize) {
+    /// Drains a node while `meanwhile` runs, and destroys it once the command says that it may go.
+    fn drain(&mut self, leaver: usize, meanwhile: impl FnOnce(&mut Self)) {
         self.note("drain", leaver);
-        self.cluster.cli().ok(&["node", "drain", self.hosts[leaver].ip()]);
+        let cli = self.cluster.cli();
+        let mut drain = Process::spawn("drain", cli.command(&["node", "drain", self.hosts[leaver].ip()]));
+        meanwhile(self);
+        assert!(drain.wait().success());
         self.note("drained", leaver);
         drop((self.cluster.nodes.remove(leaver), self.hosts.remove(leaver)));
         self.cluster.wait_until_at_rest();
@@ -172,7 +184,5 @@ impl<'a> Site<'a> {
 }
 
 fn spec(host: &Host) -> NodeSpec {
-    // The shortest periods make for the most failovers in the time.
-    let brisk = Node::spec().flag("--lease", "2s").flag("--fence", "1s");
-    brisk.on(host).flag("--name", host.ip()).flag("--capacity", "1GiB")
+    quick_node().on(host).flag("--name", host.ip()).flag("--capacity", "1GiB")
 }

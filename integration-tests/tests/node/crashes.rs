@@ -5,7 +5,7 @@ use std::{thread::sleep, time::Duration};
 use futures::future::join_all;
 use headrace::{Client, Kind};
 use headrace_integration_tests::{
-    Content, KIB, Node, Output, Violation, Workload, assert_fails, command, create_bucket, seeded, setting,
+    Content, KIB, Node, Output, Ports, Violation, Workload, assert_fails, command, create_bucket, seeded, setting,
 };
 
 use crate::{KEPT, stock};
@@ -75,7 +75,7 @@ async fn the_last_put_of_a_tight_put_and_delete_loop_survives() {
 async fn a_client_outlasts_its_node_and_finds_it_at_another_of_its_endpoints() {
     let mut node = Node::start();
     stock(&node).await;
-    let spare = headrace_integration_tests::Ports::reserve();
+    let spare = Ports::reserve();
     let elsewhere = format!("127.0.0.1:{}", spare.first);
     let mut config = node.config();
     config.endpoint = format!("{},{elsewhere}", node.endpoint());
