@@ -21,6 +21,7 @@ use crate::{
     lookup::lookup,
     read::{Reader, Wanted},
     route::Step,
+    telemetry::Span,
     write::{self, Put},
 };
 
@@ -143,7 +144,10 @@ impl Bucket {
     /// [`Self::put`] with options. Returns whether the object was stored.
     pub async fn put_with(&self, key: &str, bytes: impl Into<Source>, options: PutOptions) -> Result<bool> {
         let bytes = bytes.into();
-        with_info!(self, |info| Put::start(self, &info, key, options).await?.write_all(bytes.clone()).await)
+        let put = async {
+            with_info!(self, |info| Put::start(self, &info, key, options).await?.write_all(bytes.clone()).await)
+        };
+        self.span("put").run(put).await
     }
 
     /// [`Self::put_with`] for memory that the caller wants back.
@@ -162,7 +166,7 @@ impl Bucket {
 
     /// Returns whether the key existed. Errors are those of [`Self::put`].
     pub async fn delete(&self, key: &str) -> Result<bool> {
-        with_info!(self, |info| write::delete(self, &info, key).await)
+        self.span("delete").run(async { with_info!(self, |info| write::delete(self, &info, key).await) }).await
     }
 
     async fn read_into<B: Buffers>(&self, key: &str, offset: Option<u64>, buffers: B) -> (B, Result<Option<usize>>) {
@@ -175,7 +179,14 @@ impl Bucket {
 
     async fn read(&self, key: &str, wanted: Wanted, target: &mut Option<Scatter>) -> Result<Option<usize>> {
         check_key(key)?;
-        with_info!(self, |info| Reader { bucket: self, info: &info, key }.get(&wanted, target).await)
+        let get =
+            async { with_info!(self, |info| Reader { bucket: self, info: &info, key }.get(&wanted, target).await) };
+        self.span("get").run(get).await
+    }
+
+    /// Keys stay out of traces, since they may be as private as the objects.
+    pub(crate) fn span(&self, call: &'static str) -> Span {
+        Span::call(call).with("headrace.bucket", self.name())
     }
 
     pub(crate) fn step_deadline(&self) -> Instant {

@@ -156,7 +156,7 @@ impl fmt::Debug for Config {
     }
 }
 
-fn variable<T: FromStr<Err: fmt::Display>>(name: &str) -> Result<Option<T>> {
+pub(crate) fn variable<T: FromStr<Err: fmt::Display>>(name: &str) -> Result<Option<T>> {
     let value = std::env::var_os(name).unwrap_or_default();
     let value = value.to_string_lossy();
     let set = Some(value.trim()).filter(|value| !value.is_empty());

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use headrace_proto::{Error, Kind, Result};
+use headrace_proto::{Error, Kind, Result, frame::TraceContext};
 use hyper_util::rt::TokioIo;
 use tokio::time::Instant;
 use tonic::{
@@ -12,7 +12,7 @@ use tonic::{
     transport::Endpoint,
 };
 
-use crate::{config::Address, dial::Dialler, link::SILENCE};
+use crate::{config::Address, dial::Dialler, link::SILENCE, telemetry::Span};
 
 /// A channel to one node, for any of its services.
 pub type Channel = InterceptedService<tonic::transport::Channel, Credentials>;
@@ -53,6 +53,9 @@ impl Interceptor for Credentials {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
         if let Some(header) = &self.0 {
             request.metadata_mut().insert("authorization", header.clone());
+        }
+        if let Some(trace) = Span::current() {
+            request.metadata_mut().insert(TraceContext::HEADER, trace.to_header().parse().expect("digits and dashes"));
         }
         Ok(request)
     }

@@ -47,6 +47,11 @@ pub mod peer;
 mod read;
 mod retention;
 mod route;
+#[cfg(feature = "opentelemetry")]
+pub mod telemetry;
+#[cfg(not(feature = "opentelemetry"))]
+#[path = "telemetry/absent.rs"]
+mod telemetry;
 mod tls;
 mod view;
 mod write;

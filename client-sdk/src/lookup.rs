@@ -1,8 +1,8 @@
 //! Heads over gRPC, many keys to a call, with a result for each.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, convert::Infallible};
 
-use futures::{StreamExt, future::join_all, stream};
+use futures::{FutureExt, StreamExt, future::join_all, stream};
 use headrace_proto::{
     Error, Head, Partition, Result, check_key,
     grpc::{BucketInfo, LookupRequest, MAX_LOOKUP_KEYS, cache_client::CacheClient},
@@ -21,7 +21,9 @@ type Found = Result<Option<Head>>;
 
 pub(crate) async fn lookup(bucket: &Bucket, info: &BucketInfo, keys: &[&str]) -> Vec<Found> {
     let steps: Vec<_> = keys.chunks(KEYS_PER_STEP).map(|keys| lookup_in_one_step(bucket, info, keys)).collect();
-    stream::iter(steps).buffered(STEPS_IN_FLIGHT).concat().await
+    let all = stream::iter(steps).buffered(STEPS_IN_FLIGHT).concat().map(Ok::<_, Infallible>);
+    let Ok(found) = bucket.span("lookup").run(all).await;
+    found
 }
 
 async fn lookup_in_one_step(bucket: &Bucket, info: &BucketInfo, keys: &[&str]) -> Vec<Found> {

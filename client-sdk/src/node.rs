@@ -20,6 +20,7 @@ use crate::{
     config::Address,
     control::{self, Channel, after},
     link::{Answer, Body, Link, SILENCE, local, rdma::Rails, stream},
+    telemetry::Span,
 };
 
 /// How long calls wait for a node that is down to restart or be replaced. After that they fail at once.
@@ -94,13 +95,15 @@ impl Node {
     }
 
     /// Sends one request. `body` is back in place when this returns.
-    pub async fn call(self: &Arc<Self>, request: Request, body: &mut Body, deadline: Instant) -> Result<Answer> {
+    pub async fn call(self: &Arc<Self>, mut request: Request, body: &mut Body, deadline: Instant) -> Result<Answer> {
         let ready = self.pick(&mut self.state.lock());
         let link = match ready {
             Some(link) => link,
             None => Box::pin(self.link(deadline)).await?,
         };
-        link.call(request, body, deadline).await.map_err(|error| match error.kind() {
+        let span = Span::request("request").with("server.address", &self.address);
+        request.trace = span.context();
+        span.run(link.call(request, body, deadline)).await.map_err(|error| match error.kind() {
             Kind::TimedOut => control::timed_out(&self.address),
             _ => control::at(&self.address, error),
         })
@@ -262,7 +265,9 @@ impl Node {
     }
 
     async fn open_stream(&self) -> Result<(Link, Transport)> {
-        let request = OpenSessionRequest { protocol_version: PROTOCOL_VERSION };
+        // Lacking a NIC, or being refused RDMA, is no failure.
+        let rdma_failed = self.state.lock().setback.as_ref().is_some_and(|it| it.error.kind() == Kind::Unavailable);
+        let request = OpenSessionRequest { protocol_version: PROTOCOL_VERSION, rdma_failed };
         let session = CacheClient::new(self.channel()).open_session(request).await?.into_inner();
         check_identity(self.id, &session.node)?;
         let asked = self.shared.config.transport;

@@ -78,7 +78,7 @@ impl Object {
 
     async fn fill(&self, offset: u64, buffers: &mut Scatter) -> Result<usize> {
         let range = clip(&Wanted::at(offset, buffers.len() as u64), &self.head)?;
-        match self.reader().read_range(&self.head, range.clone(), buffers).await? {
+        match self.bucket.span("read").run(self.reader().read_range(&self.head, range.clone(), buffers)).await? {
             None => Ok((range.end - range.start) as usize),
             Some(index) => Err(self.gone(index).await),
         }
@@ -86,7 +86,7 @@ impl Object {
 
     async fn read_span(&self, span: Span) -> Result<Bytes> {
         let mut target = None;
-        match self.reader().read_span(&self.head, &span, &mut target).await? {
+        match self.bucket.span("read").run(self.reader().read_span(&self.head, &span, &mut target)).await? {
             true => Ok(freeze(target)),
             false => Err(self.gone(span.index).await),
         }

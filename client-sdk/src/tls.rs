@@ -46,7 +46,7 @@ pub struct Authorities {
     /// `None` stands for the system's.
     file: Option<PathBuf>,
     certificates: Vec<CertificateDer<'static>>,
-    roots: RootCertStore,
+    pub(crate) roots: RootCertStore,
 }
 
 impl Authorities {

@@ -9,6 +9,7 @@ use tokio::task::JoinSet;
 use crate::{
     Source,
     buffers::FreshMemory,
+    telemetry::Span,
     write::{CHUNKS_IN_FLIGHT, Contents, Put},
 };
 
@@ -94,7 +95,7 @@ impl Writer {
             self.put.check_room(self.contents.size + bytes.len() as u64).await?;
             self.wait_until_at_most(CHUNKS_IN_FLIGHT - 1).await?;
             let (put, chunk) = (self.put.clone(), self.put.sum(&mut self.contents, bytes));
-            self.writes.spawn(async move { put.write_chunk(chunk).await });
+            self.writes.spawn(Span::carry(async move { put.write_chunk(chunk).await }));
         }
         Ok(())
     }

@@ -22,6 +22,7 @@ use std::{process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
+use headrace::telemetry::{Exporter, Span};
 
 use crate::{
     args::{Cli, Command},
@@ -62,7 +63,13 @@ fn run(cli: Cli, output: Output) -> Result<Outcome> {
         _ => tokio::runtime::Builder::new_multi_thread(),
     };
     let runtime = builder.worker_threads(cli.connection.threads()).enable_all().build().context("cannot start")?;
-    let outcome = runtime.block_on(dispatch(cli, output));
+    let _exporter = Exporter::for_client("headrace-cli").inspect_err(|error| output.warn(error.message()));
+    // A transfer is one trace. Other commands may run for hours, so each of their calls is its own.
+    let outcome = match cli.command {
+        Command::Get(_) => runtime.block_on(Span::call("headrace get").run(dispatch(cli, output))),
+        Command::Put(_) => runtime.block_on(Span::call("headrace put").run(dispatch(cli, output))),
+        _ => runtime.block_on(dispatch(cli, output)),
+    };
     runtime.shutdown_timeout(CLEAN_UP_LIMIT);
     outcome
 }

@@ -37,8 +37,11 @@ class Node:
 
 
 @contextmanager
-def start_node(setup: Setup, capacity_bytes: int, memory_bytes: int) -> Iterator[Node]:
-    log, env = setup.scratch / "node.log", {"HEADRACE_TOKEN": secrets.token_hex()}
+def start_node(
+    setup: Setup, capacity_bytes: int, memory_bytes: int, variables: dict[str, str] | None = None
+) -> Iterator[Node]:
+    """Both the node and its command get `variables`."""
+    log, env = setup.scratch / "node.log", {"HEADRACE_TOKEN": secrets.token_hex(), **(variables or {})}
     words: Words = [
         *(setup.binaries / "headrace-node", "--data-dir", setup.scratch / "node", "--listen", f"{LOOPBACK}:0"),
         *("--capacity", capacity_bytes, "--memory", memory_bytes),

@@ -10,11 +10,13 @@ from pathlib import Path
 import drive_gets
 import files
 import python_overhead
+import telemetry
+import tls
 from processes import BenchmarkError
 from rounds import Setup
 
 # Each has `add_arguments(parser)`, and `run(setup, arguments)`, which returns whether its targets were met.
-BENCHMARKS = {"drive-gets": drive_gets, "files": files, "python": python_overhead}
+BENCHMARKS = {"drive-gets": drive_gets, "files": files, "python": python_overhead, "telemetry": telemetry, "tls": tls}
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR") or Path(__file__).resolve().parents[2] / "target")
 
 

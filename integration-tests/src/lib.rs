@@ -32,6 +32,6 @@ pub use ports::Ports;
 pub use process::{Process, binary, command, in_own_process};
 pub use support::{
     GIB, KIB, MIB, PATIENCE, assert_fails, assert_mentions, block_on, create_bucket, create_bucket_with, eventually,
-    runtime, seeded, setting, wait_until,
+    http_get, runtime, seeded, setting, wait_until,
 };
 pub use workload::Workload;

@@ -6,6 +6,10 @@ use std::{
 };
 
 use headrace::{Bucket, BucketInfo, Client, Kind};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -47,6 +51,17 @@ pub fn block_on<T: Send>(work: impl Future<Output = T> + Send) -> T {
 /// A runtime that runs only within its `block_on`.
 pub fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime")
+}
+
+/// The status and body, or status 0 if nothing answers.
+pub async fn http_get(address: &str, path: &str) -> (u16, String) {
+    let exchange = async {
+        let (mut stream, mut reply) = (TcpStream::connect(address).await.ok()?, String::new());
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.ok()?;
+        stream.read_to_string(&mut reply).await.ok()?;
+        Some((reply.split(' ').nth(1)?.parse().ok()?, reply.split_once("\r\n\r\n")?.1.into()))
+    };
+    exchange.await.unwrap_or_default()
 }
 
 /// A number from the environment, for runs that are longer or other than CI's.

@@ -217,6 +217,12 @@ struct Tally {
 static REFUSALS: [Tally; 3] = [const { Tally { count: AtomicU64::new(0), logged_ms: AtomicU64::new(0) } }; 3];
 
 impl Refusal {
+    pub const ALL: [Self; 3] = [Self::Token, Self::Tls, Self::Crowded];
+
+    pub fn count(self) -> u64 {
+        REFUSALS[self as usize].count.load(Relaxed)
+    }
+
     pub fn name(self) -> &'static str {
         ["token", "tls", "crowded"][self as usize]
     }

@@ -16,14 +16,14 @@ mod settings;
 mod startup;
 mod status;
 mod sweeper;
+mod telemetry;
 mod tls;
 mod topology;
 
-use std::{io::IsTerminal, process::ExitCode};
+use std::process::ExitCode;
 
 use clap::Parser;
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
-use tracing_subscriber::EnvFilter;
 
 use crate::settings::Settings;
 
@@ -33,12 +33,8 @@ const CONTROL_THREADS: usize = 4;
 fn main() -> ExitCode {
     enable_memory_locking();
     let settings = Settings::parse();
-    let filter = EnvFilter::builder().parse_lossy(&settings.log);
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_writer(std::io::stderr)
-        .init();
+    let log_format = settings.log_format;
+    log_format.start(&settings.log);
     // A node without one of its threads would hang its clients. A restart is warm, so that is the better way to fail.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -51,7 +47,7 @@ fn main() -> ExitCode {
     match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(startup::run(settings))) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            log_format.fail(&error);
             ExitCode::from(2)
         }
     }

@@ -11,7 +11,9 @@ use bytesize::ByteSize;
 use clap::{Parser, builder::BoolishValueParser};
 use headrace_store::Drives;
 
-use crate::{cluster::ClusterSettings, data::RdmaSettings, origin::OriginSettings, tls::TlsSettings};
+use crate::{
+    cluster::ClusterSettings, data::RdmaSettings, origin::OriginSettings, telemetry::logs::LogFormat, tls::TlsSettings,
+};
 
 const MIN_MEMORY: ByteSize = ByteSize::mib(64);
 const DEFAULT_CAPACITY: ByteSize = ByteSize::gib(10);
@@ -36,7 +38,7 @@ pub struct Settings {
     #[arg(long, env = "HEADRACE_MEMORY", value_name = "SIZE", value_parser = memory, default_value = "1GiB")]
     pub memory: ByteSize,
 
-    /// Address of the control plane; the data plane takes the next port. Port 0 picks free ones
+    /// Address of the control plane; data and metrics take the next two ports. Port 0 picks free ones
     #[arg(long, env = "HEADRACE_LISTEN", value_name = "HOST:PORT", value_parser = address, default_value = headrace::DEFAULT_ENDPOINT)]
     pub listen: SocketAddr,
 
@@ -76,6 +78,14 @@ pub struct Settings {
         default_value = "info,object_store=warn,headrace=warn,headrace_=info"
     )]
     pub log: String,
+
+    /// How the log is written
+    #[arg(long, env = "HEADRACE_LOG_FORMAT", value_name = "FORMAT", default_value = "text", ignore_case = true)]
+    pub log_format: LogFormat,
+
+    /// Serve only the probes on the metrics port. Metrics name buckets and drives, and need no token
+    #[arg(long, env = "HEADRACE_NO_METRICS", value_parser = BoolishValueParser::new())]
+    pub no_metrics: bool,
 
     #[command(flatten)]
     pub tls: TlsSettings,

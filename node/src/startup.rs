@@ -32,6 +32,7 @@ use crate::{
     settings::Settings,
     status::Machine,
     sweeper::{self, Retired},
+    telemetry::Telemetry,
     tls::Tls,
     topology,
 };
@@ -43,11 +44,14 @@ pub async fn run(settings: Settings) -> Result<()> {
     settings.check()?;
     raise_limits();
     // Whatever may refuse comes before the first write to a drive.
-    let (control_listener, data_listener) = listen(settings.listen).await?;
+    let (control_listener, data_listener, metrics_listener) = listen(settings.listen).await?;
+    let metrics = metrics_listener.local_addr()?;
+    let telemetry = Telemetry::start(metrics_listener, !settings.no_metrics);
     let (data_listeners, session_offer) = data::Listeners::new(data_listener, !settings.no_local)?;
     let address = control_listener.local_addr()?;
     let (retired, to_retire) = Retired::channel();
     let node = Arc::new(build(&settings, retired, address, session_offer).await?);
+    let _exporter = telemetry.observe(node.clone());
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
 
     let mut control = tokio::spawn(control::serve(node.clone(), control_listener));
@@ -56,7 +60,7 @@ pub async fn run(settings: Settings) -> Result<()> {
     tokio::spawn(sweeper::run(node.clone(), to_retire, settings.abandon_after.into()));
     node.machine.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let status = node.status(&access::Caller::Root);
-    tracing::info!(node = %node.id, %address, workers = status.workers, pages = status.pages, drives = status.drives.len(), "serving");
+    tracing::info!(node = %node.id, %address, %metrics, workers = status.workers, pages = status.pages, drives = status.drives.len(), "serving");
     // Nobody need be reading standard output.
     let _ = writeln!(io::stdout(), "listening on {address}");
 
@@ -153,20 +157,25 @@ fn peers(mut own_address: SocketAddr, token: &str, tls: Option<&Tls>) -> Result<
     Ok(Peers(Client::new(config)?))
 }
 
-/// The control and data ports.
-async fn listen(address: SocketAddr) -> Result<(TcpListener, TcpListener)> {
-    let bind = async |port, plane| {
+/// The control, data and metrics ports.
+async fn listen(address: SocketAddr) -> Result<(TcpListener, TcpListener, TcpListener)> {
+    let bind = async |port, purpose| {
         let address = SocketAddr::new(address.ip(), port);
         TcpListener::bind(address).await.map_err(|error| {
             anyhow!(
-                "cannot listen on {address} for the {plane} plane: {error}\n\nhint: stop what is using it, or give \
-                 --listen an address of this machine whose port and the next are both free"
+                "cannot listen on {address} for {purpose}: {error}\n\nhint: stop what is using it, or give \
+                 --listen an address of this machine whose port and the next two are free"
             )
         })
     };
-    let data_port = if address.port() == 0 { Some(0) } else { address.port().checked_add(1) };
-    let data_port = data_port.context("--listen needs a port below 65535, since the data plane takes the next")?;
-    Ok((bind(address.port(), "control").await?, bind(data_port, "data").await?))
+    let (port, step) = (address.port(), u16::from(address.port() != 0));
+    let last = port.checked_add(2 * step);
+    let last = last.context("--listen needs a port below 65534, since data and metrics take the next two")?;
+    Ok((
+        bind(port, "the control plane").await?,
+        bind(port + step, "the data plane").await?,
+        bind(last, "metrics").await?,
+    ))
 }
 
 /// Soft limits are often far below what the process may have.

@@ -65,6 +65,26 @@ pub struct TraceContext {
     pub span_id: [u8; 8],
 }
 
+impl TraceContext {
+    /// Carries it in gRPC calls.
+    pub const HEADER: &str = "traceparent";
+
+    pub fn to_header(self) -> String {
+        format!("00-{:032x}-{:016x}-01", u128::from_be_bytes(self.trace_id), u64::from_be_bytes(self.span_id))
+    }
+
+    /// `None` unless the header is well formed and sampled.
+    pub fn from_header(header: &str) -> Option<Self> {
+        let mut fields = header.trim().split('-').skip(1);
+        let mut next = |digits| {
+            let field = fields.next().filter(|field| field.len() == digits)?;
+            u128::from_str_radix(field, 16).ok().filter(|&value| value != 0)
+        };
+        let (trace_id, span_id) = (next(32)?.to_be_bytes(), (next(16)? as u64).to_be_bytes());
+        (next(2)? & 1 == 1).then_some(Self { trace_id, span_id })
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Operation {
     /// The current head. The blocks of `range`, clipped to the object, come with it if they lie in one chunk
@@ -274,6 +294,15 @@ mod tests {
                 }
             }
             assert_eq!(found, frames);
+        }
+    }
+
+    #[test]
+    fn only_a_sampled_trace_header_is_taken() {
+        let header = "00-0af7651916cd43dd8448eb211c80319c-00f067aa0ba902b7-01";
+        assert_eq!(TraceContext::from_header(header).unwrap().to_header(), header);
+        for other in [&header.replace("-01", "-00"), &header.replace("-01", "-02"), &header[..40], "", "00-é-é-01"] {
+            assert_eq!(TraceContext::from_header(other), None, "{other}");
         }
     }
 

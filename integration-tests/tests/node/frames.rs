@@ -146,7 +146,7 @@ impl<'a> Raw<'a> {
     }
 
     async fn ticket(&self) -> Ticket {
-        let request = self.node.request(OpenSessionRequest { protocol_version: PROTOCOL_VERSION });
+        let request = self.node.request(OpenSessionRequest { protocol_version: PROTOCOL_VERSION, rdma_failed: false });
         CacheClient::new(self.channel.clone()).open_session(request).await.unwrap().get_ref().ticket.parse().unwrap()
     }
 

@@ -7,6 +7,7 @@ mod eviction;
 mod frames;
 mod resources;
 mod startup;
+mod telemetry;
 mod tls;
 mod tokens;
 mod transports;

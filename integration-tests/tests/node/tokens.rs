@@ -150,7 +150,7 @@ fn every_operation(version: Version) -> Vec<(Operation, usize, Right)> {
 }
 
 async fn hello(node: &Node, token: &str) -> Vec<u8> {
-    let request = OpenSessionRequest { protocol_version: PROTOCOL_VERSION }.encode_to_vec();
+    let request = OpenSessionRequest { protocol_version: PROTOCOL_VERSION, rdma_failed: false }.encode_to_vec();
     let answer = call(node, "/headrace.v1.Cache/OpenSession", &request, Some(token)).await.unwrap();
     let ticket = grpc::Session::decode(&answer[5..]).unwrap().ticket.parse().unwrap();
     encode(&Frame::Hello { version: PROTOCOL_VERSION, ticket }, 0)

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use headrace::{Client, Kind, Transport};
 use headrace_integration_tests::{
-    Content, KIB, MIB, Node, Workload, assert_fails, assert_mentions, block_on, create_bucket, eventually,
-    in_own_process, seeded, wait_until,
+    Certificate, Content, KIB, MIB, Node, Workload, assert_fails, assert_mentions, block_on, create_bucket, eventually,
+    http_get, in_own_process, seeded, wait_until,
 };
 use rustix::{
     process::{Resource, Rlimit, setrlimit},
@@ -44,6 +44,8 @@ async fn a_link_goes_down_and_up() {
     let fallback = route(&auto).await.unwrap();
     assert_eq!(fallback.transport, Transport::Tcp);
     assert_mentions(fallback.reason, &["rxe0", "down"]);
+    let (_, metrics) = http_get(&node.address(2), "/metrics").await;
+    assert_mentions(metrics, &["\nheadrace_transport_fallbacks_total 1\n"]);
     eventually("the explicit client names the link", async || {
         let error = strict.with_timeout(Duration::from_secs(1)).get("key").await.unwrap_err();
         error.kind() == Kind::Unavailable && error.message().contains("rxe0:1 is down")
@@ -113,6 +115,18 @@ async fn a_node_without_rdma_says_why() {
 
     assert_mentions(spec_on(&DRIVES).flag("--rdma-devices", "mlx5_0").refused(), &["mlx5_0", "choose from rxe0"]);
     expect_fallback(&spec_on(&DRIVES).switch("--no-rdma").start(), &["--no-rdma"]).await;
+}
+
+#[tokio::test]
+async fn under_tls_rdma_needs_a_trusted_network() {
+    let certificate = Certificate::self_signed("cache.test");
+    expect_fallback(&spec_on(&DRIVES).tls(&certificate).start(), &["not encrypted", "--trusted-network"]).await;
+
+    let node = spec_on(&DRIVES).tls(&certificate).switch("--trusted-network").start();
+    let bucket = create_bucket(&client_over(&node, Transport::Rdma), "trusted").await;
+    Content::new(1, KIB).put(&bucket, "key").await.expect_at(&bucket, "key").await;
+    let (_, metrics) = http_get(&node.address(2), "/metrics").await;
+    assert_mentions(metrics, &[r#"{transport="rdma",direction="sent"} 1024"#]);
 }
 
 #[test]

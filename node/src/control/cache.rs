@@ -15,12 +15,16 @@ use tokio_stream::wrappers::{ReceiverStream, WatchStream};
 use tonic::{Request, Response, Result};
 
 use super::Service;
+use crate::telemetry::counts;
 
 #[tonic::async_trait]
 impl Cache for Service {
     async fn open_session(&self, request: Request<OpenSessionRequest>) -> Result<Response<Session>> {
-        let (caller, OpenSessionRequest { protocol_version }) = self.open(request).await?;
+        let (caller, OpenSessionRequest { protocol_version, rdma_failed }) = self.open(request).await?;
         check_protocol(protocol_version)?;
+        if rdma_failed {
+            counts::fallback();
+        }
         let node = &self.0;
         let ticket = node.tickets.issue(caller)?.to_string();
         Ok(Session { node: node.id.to_string(), ticket, ..node.session_offer.clone() }.into())
@@ -75,7 +79,9 @@ impl Cache for Service {
             check_key(key)?;
             self.0.head(bucket, key).await
         });
-        Ok(LookupReply { results: join_all(heads).await.into_iter().map(Into::into).collect() }.into())
+        let heads = join_all(heads).await;
+        counts::lookups(bucket.bucket_id(), heads.iter().flatten().map(Option::is_some));
+        Ok(LookupReply { results: heads.into_iter().map(Into::into).collect() }.into())
     }
 
     async fn list(&self, request: Request<ListRequest>) -> Result<Response<ListReply>> {

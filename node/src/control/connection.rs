@@ -2,7 +2,8 @@
 
 use std::{collections::HashSet, convert::Infallible, pin::pin, sync::Arc, time::Duration};
 
-use headrace_proto::{Error, Result};
+use headrace::telemetry::Span;
+use headrace_proto::{Error, Result, frame::TraceContext};
 use http_body_util::BodyExt;
 use hyper::{
     HeaderMap, Request, Response, body::Incoming, header::AUTHORIZATION, server::conn::http2, service::service_fn,
@@ -12,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::{net::TcpStream, sync::Semaphore, task::JoinSet};
 use tokio_util::either::Either;
 use tonic::{
-    Status,
+    Code, Status,
     body::Body,
     service::Routes,
     transport::server::{Connected, TcpConnectInfo},
@@ -92,7 +93,16 @@ impl Connection {
         self.admit(&caller);
         request.extensions_mut().insert(caller);
         request.extensions_mut().insert(self.addresses.clone());
-        Ok(self.route(request).await)
+        let parent = request.headers().get(TraceContext::HEADER).and_then(|header| header.to_str().ok());
+        // Only a client can start a trace here: the nodes' own calls would drown the others.
+        let Some(parent) = parent.and_then(TraceContext::from_header) else { return Ok(self.route(request).await) };
+        let span = Span::serve(|| request.uri().path().trim_start_matches('/').into(), Some(parent));
+        let traced = span.with("rpc.system", "grpc").run(async {
+            let response = self.route(request).await;
+            let failure = Status::from_header_map(response.headers()).filter(|status| status.code() != Code::Ok);
+            failure.map_or(Ok(response), |status| Err(Error::from(status)))
+        });
+        traced.await
     }
 
     async fn route(&self, request: Request<Incoming>) -> Response<Body> {

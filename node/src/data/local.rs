@@ -22,6 +22,7 @@ use headrace_ring::Registered;
 use headrace_store::Blocks;
 
 use super::wire::Wire;
+use crate::telemetry::counts::Transport;
 
 pub struct Local {
     socket: UnixStream,
@@ -52,6 +53,8 @@ impl Local {
 }
 
 impl Wire for Local {
+    const TRANSPORT: Transport = Transport::Local;
+
     async fn recv(&self, buffer: Buffer, range: Range<usize>) -> (Buffer, io::Result<usize>) {
         let (buffer, received) = headrace_ring::recv_with_file(&self.socket, buffer, range).await;
         let unnamed = &mut self.regions.borrow_mut().unnamed;

@@ -8,6 +8,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures::FutureExt;
+use headrace::telemetry;
 use headrace_fabric::Buffer;
 use headrace_proto::{
     BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES, CHUNKS_PER_STRIPE, ChunkId, Error, Head, Kind, MAX_CHUNKS, Partition,
@@ -18,10 +20,15 @@ use headrace_proto::{
     grpc::{BucketInfo, Right},
     unix_ms,
 };
-use headrace_store::{Blocks, Change, ChunkState, Incoming};
+use headrace_store::{Blocks, Change, ChunkState, Incoming, Tier};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::{access::Caller, node::Node, objects::Allowed};
+use crate::{
+    access::Caller,
+    node::Node,
+    objects::Allowed,
+    telemetry::counts::{self, Found, OPERATIONS, TRANSPORTS, Transport},
+};
 
 /// The most sessions at once, counting connections that have not shown a ticket yet.
 const MAX_SESSIONS: usize = 16_384;
@@ -86,6 +93,7 @@ impl Window {
 pub struct Session {
     node: Arc<Node>,
     caller: Caller,
+    transport: Transport,
     share: Arc<Semaphore>,
     /// For reads that wait for an origin, so that a slow one holds up no hit.
     miss_share: Arc<Semaphore>,
@@ -94,6 +102,7 @@ pub struct Session {
 /// A request, and when its client stops waiting.
 pub struct Job {
     pub request: Request,
+    arrived: Instant,
     deadline: Instant,
     /// The client's own memory, for the drive to read into.
     pub target: Cell<Option<Buffer>>,
@@ -116,10 +125,23 @@ pub enum Served {
     },
 }
 
+impl Served {
+    fn found(&self) -> Found {
+        match self {
+            Self::Reply(reply) => Found { is_hit: !matches!(reply, Reply::Miss), sent: None },
+            Self::Blocks { blocks, .. } => {
+                Found { is_hit: true, sent: Some((blocks.tier, blocks.placed + blocks.data.len())) }
+            }
+        }
+    }
+}
+
 impl Job {
     pub fn new(request: Request) -> Self {
+        let arrived = Instant::now();
         Self {
-            deadline: Instant::now() + Duration::from_millis(request.timeout_ms.into()),
+            arrived,
+            deadline: arrived + Duration::from_millis(request.timeout_ms.into()),
             request,
             target: Cell::new(None),
         }
@@ -149,10 +171,10 @@ impl Job {
 }
 
 impl Session {
-    pub fn new(node: Arc<Node>, caller: Caller) -> Self {
+    pub fn new(node: Arc<Node>, caller: Caller, transport: Transport) -> Self {
         let share = (node.store.transfer_pool().capacity_bytes() / 4).clamp(CHUNK_BYTES, MAX_SHARE_BYTES);
         let [share, miss_share] = [share; 2].map(|bytes| Arc::new(Semaphore::new(bytes)));
-        Self { node, caller, share, miss_share }
+        Self { node, caller, transport, share, miss_share }
     }
 
     /// Fails the requests that still wait for memory, once no reply can reach the client.
@@ -163,6 +185,12 @@ impl Session {
 
     /// Checks a write of `len` bytes, and takes all the memory that it needs.
     pub async fn reserve(&self, job: &Job, sums: Sums, len: usize) -> Result<Upload> {
+        // A write that is refused here is never served.
+        let count = |error: &Error| counts::request(&self.counted(job, 0), Err(error.kind()));
+        self.take_memory(job, sums, len).await.inspect_err(count)
+    }
+
+    async fn take_memory(&self, job: &Job, sums: Sums, len: usize) -> Result<Upload> {
         let chunk = match job.request.operation {
             Operation::Write { version, index } if index < MAX_CHUNKS => job.chunk(version, index),
             Operation::Put { version, size, .. } if size == len as u64 => job.chunk(version, 0),
@@ -178,7 +206,22 @@ impl Session {
     }
 
     /// Carries out a request. `room` is the most payload that the client can take.
-    pub async fn serve(&self, job: Job, upload: Option<Upload>, room: usize) -> Result<Served> {
+    pub fn serve(&self, job: Job, upload: Option<Upload>, room: usize) -> impl Future<Output = Result<Served>> {
+        let counted = self.counted(&job, upload.as_ref().map_or(0, |upload| upload.incoming.payload.len()));
+        let span = telemetry::Span::serve(|| format!("serve {}", OPERATIONS[counted.operation]), job.request.trace)
+            .with("headrace.transport", TRANSPORTS[self.transport as usize]);
+        let count = move |served: &Result<Served>| {
+            counts::request(&counted, served.as_ref().map(Served::found).map_err(Error::kind));
+        };
+        span.run(self.carry_out(job, upload, room)).inspect(count)
+    }
+
+    fn counted(&self, Job { request, arrived, .. }: &Job, received_bytes: usize) -> counts::Request {
+        let (operation, bucket) = (counts::classify(&request.operation), request.bucket);
+        counts::Request { operation, transport: self.transport, bucket, arrived: *arrived, received_bytes }
+    }
+
+    async fn carry_out(&self, job: Job, upload: Option<Upload>, room: usize) -> Result<Served> {
         let bucket = self.allow(&job).await?;
         let (node, store) = (&self.node, &self.node.store);
         let changed = match job.request.operation.clone() {
@@ -201,7 +244,7 @@ impl Session {
             }
             Operation::Write { version, index } => {
                 let upload = upload.ok_or_else(|| Error::invalid("a write needs payload"))?;
-                Box::pin(store.write(job.chunk(version, index), &upload.sums, upload.incoming, false)).await?;
+                Box::pin(self.write(job.chunk(version, index), upload, false)).await?;
                 node.cluster.check_route(job.chunk(version, index).partition(), job.request.epoch)?;
                 true
             }
@@ -300,9 +343,13 @@ impl Session {
         }
         if bucket.origin.is_none() || node.store.has_chunk(chunk) {
             let share = self.take_share(job, len).await?;
+            let span = telemetry::Span::step("store read");
             let found = match job.target.take() {
-                Some(target) => Box::pin(node.store.read_into(chunk, blocks.clone(), target)).await.1?,
-                None => node.store.read(chunk, blocks.clone()).await?,
+                Some(target) => {
+                    span.run(Box::pin(node.store.read_into(chunk, blocks.clone(), target)).map(|(_, found)| found))
+                        .await?
+                }
+                None => span.run(node.store.read(chunk, blocks.clone())).await?,
             };
             if found.is_some() || bucket.origin.is_none() {
                 return Ok(found.map(|blocks| Served::Blocks { head, blocks, share }));
@@ -310,7 +357,8 @@ impl Session {
         }
         let miss = async {
             let share = take_share(&self.miss_share, job, len).await?;
-            Ok(node.read_through(bucket, chunk, blocks).await?.map(|blocks| Served::Blocks { head, blocks, share }))
+            let found = telemetry::Span::step("origin fetch").run(node.read_through(bucket, chunk, blocks)).await?;
+            Ok(found.map(|blocks| Served::Blocks { head, blocks: Blocks { tier: Tier::Origin, ..blocks }, share }))
         };
         Box::pin(job.within_deadline(miss)).await
     }
@@ -331,11 +379,17 @@ impl Session {
             return Ok(false);
         }
         if let Some(upload) = upload {
-            node.store.write(job.chunk(head.version, 0), &upload.sums, upload.incoming, true).await?;
+            self.write(job.chunk(head.version, 0), upload, true).await?;
             node.cluster.check_route(partition, job.request.epoch)?;
         }
         job.check_deadline()?;
         node.write_head(bucket, job.request.key, if if_absent { Change::PutIfAbsent(head) } else { Change::Put(head) })
+            .await
+    }
+
+    async fn write(&self, chunk: ChunkId<'_>, upload: Upload, head_follows: bool) -> Result<()> {
+        telemetry::Span::step("store write")
+            .run(self.node.store.write(chunk, &upload.sums, upload.incoming, head_follows))
             .await
     }
 

@@ -274,7 +274,7 @@ impl<W: Wire> Reader<W> {
         let node = &self.link.seat.0;
         let caller = node.tickets.redeem(ticket)?;
         let _ = introduce.send(caller.clone());
-        let session = Rc::new(Session::new(node.clone(), caller));
+        let session = Rc::new(Session::new(node.clone(), caller, W::TRANSPORT));
         self.link.session.get_or_init(|| session.clone());
         let mut gets = 0;
         loop {

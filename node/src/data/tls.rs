@@ -13,6 +13,7 @@ use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 use rustls::ServerConnection;
 
 use super::wire::Wire;
+use crate::telemetry::counts::Transport;
 
 /// How much is encrypted before it is sent: little enough to stay in the CPU's cache.
 const BATCH_BYTES: usize = 256 << 10;
@@ -103,6 +104,8 @@ impl Encrypted {
 }
 
 impl Wire for Encrypted {
+    const TRANSPORT: Transport = Transport::Tls;
+
     async fn recv(&self, mut buffer: Buffer, range: Range<usize>) -> (Buffer, io::Result<usize>) {
         let count = self.read(&mut buffer[range]).await;
         (buffer, count)

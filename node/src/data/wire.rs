@@ -14,9 +14,12 @@ use headrace_proto::{Result, frame::malformed};
 use headrace_ring::ZeroCopy;
 
 use super::local::Regions;
+use crate::telemetry::counts::Transport;
 
 /// At most one `recv` and one `send` are under way at a time.
 pub trait Wire: 'static {
+    const TRANSPORT: Transport;
+
     /// Fills the front of `buffer[range]`. A count of 0 is the end of the stream.
     async fn recv(&self, buffer: Buffer, range: Range<usize>) -> (Buffer, io::Result<usize>);
 
@@ -48,6 +51,8 @@ impl Plain {
 }
 
 impl Wire for Plain {
+    const TRANSPORT: Transport = Transport::Tcp;
+
     async fn recv(&self, buffer: Buffer, range: Range<usize>) -> (Buffer, io::Result<usize>) {
         headrace_ring::recv(&self.socket, buffer, range).await
     }

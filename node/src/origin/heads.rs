@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures::future::try_join_all;
+use headrace::telemetry::Span;
 use headrace_proto::{ChunkId, Head, Result, Version, grpc::BucketInfo, unix_ms};
 use headrace_store::{Change, ChunkState, Holding};
 
@@ -37,7 +38,8 @@ impl Node {
     /// Asks the origin. Checks are never shared, since one that began before a get did may miss a change.
     pub async fn check_head(&self, bucket: &BucketInfo, key: &str) -> Result<Option<Head>> {
         let (source, owned_key, asked_ms) = (self.source(bucket).await?, key.to_owned(), unix_ms());
-        let described = self.on_tokio(async move { source.describe(&owned_key).await }).await?;
+        let describe = self.on_tokio(async move { source.describe(&owned_key).await });
+        let described = Span::step("origin check").run(describe).await?;
         described.iter().try_for_each(|description| description.check(bucket.immutable))?;
         let found = described.map(|description| Head {
             version: description.version(key),

@@ -111,7 +111,7 @@ impl Shared {
                     let sums = data.slice(plan.sums);
                     data.truncate(plan.payload.end);
                     data.advance(plan.payload.start);
-                    Ok(Fetched::Blocks(place, Blocks { data, sums, resident, placed: 0 }))
+                    Ok(Fetched::Blocks(place, Blocks { data, sums, resident, ..Blocks::default() }))
                 }
                 Err(cause) if is_drive_fault(&cause) => {
                     self.space.wake_if_failed(&segment.drive);

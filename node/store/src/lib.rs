@@ -26,7 +26,7 @@ mod write;
 
 pub use config::{BucketPolicy, Config, Drives, Faults, Identity, Io, WhenFull};
 pub use index::{Change, ChunkState, HeadWrite};
-pub use read::Blocks;
+pub use read::{Blocks, Tier};
 pub use record::OwnedChunkId;
 pub use scan::{ChunkPage, Holding, Listed, LocalChunk, Position, StoredHead};
 pub use stats::{BucketUsage, DriveState, DriveStats, IoStats, Stats};

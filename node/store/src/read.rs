@@ -19,6 +19,16 @@ const DIRECT_READS_PER_COPY: u8 = 64;
 /// Below this, the second read that fetches the sums costs more than the copy that it saves.
 const MIN_DIRECT_BYTES: usize = 64 << 10;
 
+/// Where a read found its blocks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Tier {
+    Memory,
+    #[default]
+    Drive,
+    /// For callers that fill the store while they answer.
+    Origin,
+}
+
 /// Consecutive blocks of a chunk, with their checksums.
 #[derive(Clone, Debug, Default)]
 pub struct Blocks {
@@ -29,6 +39,7 @@ pub struct Blocks {
     pub resident: bool,
     /// How many bytes come before `data`, and went straight to the target of [`Store::read_into`].
     pub placed: usize,
+    pub tier: Tier,
 }
 
 impl Blocks {
@@ -141,7 +152,7 @@ impl Shared {
         match self.tier.look_up(found.tags.own, found.entry.chunk_len(), &found.blocks) {
             Lookup::Resident(blocks) => {
                 self.counters.tier_hits.add(1);
-                Ok(Some(blocks))
+                Ok(Some(Blocks { tier: Tier::Memory, ..blocks }))
             }
             Lookup::Loading { answer, is_first } => {
                 self.counters.tier_misses.add(1);

@@ -124,12 +124,15 @@ struct IoCounts {
 pub struct IoCounters(Striped<IoCounts>);
 
 impl IoCounters {
+    /// Like `finish`, not inlined, so that a profile shows what it costs.
+    #[inline(never)]
     pub fn start(&self) -> Instant {
         self.0.mine().started.fetch_add(1, Relaxed);
         Instant::now()
     }
 
     /// `moved` is `None` after an error.
+    #[inline(never)]
     pub fn finish(&self, started: Instant, moved: Option<usize>) {
         let counts = self.0.mine();
         match moved {

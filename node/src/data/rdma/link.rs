@@ -27,6 +27,7 @@ use super::Lifeline;
 use crate::{
     access::Caller,
     data::session::{Job, Permit, Seat, Served, Session, Upload, Window},
+    telemetry::counts::Transport,
 };
 
 /// How long a client gets to read the goodbye.
@@ -42,7 +43,7 @@ pub async fn serve(seat: Seat, caller: Caller, may_pull: bool, framed: Framed, l
     let node = &seat.0;
     let link = Rc::new(Link {
         framed: RefCell::new(Some(framed)),
-        session: Session::new(node.clone(), caller.clone()),
+        session: Session::new(node.clone(), caller.clone(), Transport::Rdma),
         may_pull,
         window: Window::new(),
         accepts_requests: Cell::new(true),
