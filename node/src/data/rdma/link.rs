@@ -74,7 +74,6 @@ pub async fn serve(seat: Seat, caller: Caller, may_pull: bool, framed: Framed, l
     let framed = link.framed.take();
     link.reads.take();
     link.session.abandon();
-    link.session.abandon();
     node.runtime.spawn_blocking(move || drop(framed));
 }
 
