@@ -74,6 +74,7 @@ class AsyncClient(BaseClient):
     """`Client` for asyncio. It belongs to no one loop."""
 
     create_bucket = _coroutine(_native.Client.create_bucket)
+    update_bucket = _coroutine(_native.Client.update_bucket)
     list_buckets = _coroutine(_native.Client.list_buckets)
     remove_bucket = _coroutine(_native.Client.remove_bucket)
     create_token = _coroutine(_native.Client.create_token)
@@ -110,6 +111,10 @@ class AsyncBucket(BaseBucket):
     exists_many = _coroutine(_native.Bucket.exists_many)
     read = _coroutine(_native.Bucket.read)
     read_into = _coroutine(_native.Bucket.read_into)
+    warm = _coroutine(_native.Bucket.warm)
+    pin = _coroutine(_native.Bucket.pin)
+    unpin = _coroutine(_native.Bucket.unpin)
+    evict = _coroutine(_native.Bucket.evict)
 
     async def list(
         self, prefix: str = "", *, delimiter: str = "", start_after: str = "", page_size: int = PAGE_ENTRIES

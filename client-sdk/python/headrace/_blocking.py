@@ -30,6 +30,7 @@ class Client(BaseClient):
     """A handle to a cluster. Threads may share it, and it survives `fork` and pickling."""
 
     create_bucket = _blocking(_native.Client.create_bucket)
+    update_bucket = _blocking(_native.Client.update_bucket)
     list_buckets = _blocking(_native.Client.list_buckets)
     remove_bucket = _blocking(_native.Client.remove_bucket)
     create_token = _blocking(_native.Client.create_token)
@@ -66,6 +67,10 @@ class Bucket(BaseBucket):
     exists_many = _blocking(_native.Bucket.exists_many)
     read = _blocking(_native.Bucket.read)
     read_into = _blocking(_native.Bucket.read_into)
+    warm = _blocking(_native.Bucket.warm)
+    pin = _blocking(_native.Bucket.pin)
+    unpin = _blocking(_native.Bucket.unpin)
+    evict = _blocking(_native.Bucket.evict)
 
     def list(
         self, prefix: str = "", *, delimiter: str = "", start_after: str = "", page_size: int = PAGE_ENTRIES

@@ -57,6 +57,13 @@ impl FromPyObject<'_, '_> for Keys {
 /// A span of time: seconds, a `timedelta`, or text such as "24h".
 pub struct Time(pub Duration);
 
+impl Time {
+    /// Rounded up, because 0 means none.
+    pub fn millis(self) -> u64 {
+        self.0.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX)
+    }
+}
+
 impl FromPyObject<'_, '_> for Time {
     type Error = PyErr;
 
@@ -67,10 +74,10 @@ impl FromPyObject<'_, '_> for Time {
             let seconds = object.call_method0("total_seconds").unwrap_or_else(|_| object.to_owned());
             Duration::try_from_secs_f64(seconds.extract()?).ok()
         };
-        match duration.filter(|duration| !duration.is_zero()) {
+        match duration {
             Some(duration) => Ok(Self(duration)),
             None => Err(invalid(format!(
-                "{} is not a time above zero; give seconds, a timedelta or text such as '24h'",
+                "{} is not a time; give seconds, a timedelta or text such as '24h'",
                 object.repr()?
             ))),
         }

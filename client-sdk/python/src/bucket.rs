@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use headrace::{ListOptions, PutOptions};
+use headrace::{ListOptions, PutOptions, Selection};
 use pyo3::prelude::*;
 
 use crate::{
@@ -40,8 +40,11 @@ impl Bucket {
 #[pymethods]
 impl Bucket {
     #[new]
-    fn new(client: Py<Client>, name: String, time_limit: Option<Time>) -> Self {
-        Self { client, name, time_limit: time_limit.map(|limit| limit.0) }
+    fn new(client: Py<Client>, name: String, time_limit: Option<Time>) -> PyResult<Self> {
+        match time_limit.map(|limit| limit.0) {
+            Some(Duration::ZERO) => Err(invalid("the time limit must be above zero; leave it out to have none")),
+            time_limit => Ok(Self { client, name, time_limit }),
+        }
     }
 
     fn __getnewargs__(&self) -> (&Py<Client>, &str, Option<f64>) {
@@ -174,6 +177,30 @@ impl Bucket {
         })
     }
 
+    /// Has the nodes fetch whatever they lack of an object. Returns its head, or None if there is no such object.
+    fn warm(&self, key: String) -> PyResult<Call> {
+        self.call(None, |bucket| async move { Ok(bucket.warm(&key).await?.map(|warmed| Head(warmed.head))) })
+    }
+
+    /// `warm`, and keeps this version from being evicted.
+    fn pin(&self, key: String) -> PyResult<Call> {
+        self.call(None, |bucket| async move { Ok(bucket.pin(&key).await?.map(|warmed| Head(warmed.head))) })
+    }
+
+    /// Lets these keys, or all with this prefix, be evicted again. Returns how many objects that changed.
+    #[pyo3(signature = (keys = None, *, prefix = None))]
+    fn unpin(&self, keys: Option<Keys>, prefix: Option<String>) -> PyResult<Call> {
+        let selection = select(keys, prefix)?;
+        self.call(None, |bucket| async move { Ok(bucket.unpin(&selection).await?.objects) })
+    }
+
+    /// Drops a read-through bucket's copies of these keys, or of all with this prefix. Returns how many there were.
+    #[pyo3(signature = (keys = None, *, prefix = None))]
+    fn evict(&self, keys: Option<Keys>, prefix: Option<String>) -> PyResult<Call> {
+        let selection = select(keys, prefix)?;
+        self.call(None, |bucket| async move { Ok(bucket.evict(&selection).await?.objects) })
+    }
+
     /// `read` into the SDK's pooled memory, which suits read-ahead.
     fn read_piece(&self, key: String, head: &Head, start: u64, end: u64) -> PyResult<Call> {
         let head = head.0;
@@ -199,6 +226,14 @@ impl Bucket {
         Ok(Call::new(engine, None, async move {
             Ok(Writer::new(client, bucket.writer(&key, options(if_absent, ttl)).await?, driven))
         }))
+    }
+}
+
+fn select(keys: Option<Keys>, prefix: Option<String>) -> PyResult<Selection> {
+    match (keys, prefix) {
+        (Some(keys), None) => Ok(Selection::Keys(keys.list().into_iter().map(Into::into).collect())),
+        (None, Some(prefix)) => Ok(Selection::Prefix(prefix)),
+        _ => Err(invalid("give either keys or a prefix; prefix='' means every key")),
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use headrace::{BucketInfo, Config, NodeReport, Right, TokenInfo};
+use headrace::{BucketChange, BucketInfo, Config, NodeReport, Right, TokenInfo};
 use pyo3::{
     exceptions::PyMemoryError,
     prelude::*,
@@ -139,19 +139,56 @@ impl Client {
     }
 
     /// Makes a bucket and returns its settings. In an immutable one a key always means the same bytes.
-    #[pyo3(signature = (name, *, immutable = false, quota = None, ttl = None, origin = None))]
+    #[pyo3(signature = (
+        name, *, immutable = false, quota = None, ttl = None, keep_when_full = false,
+        origin = None, origin_endpoint = None, revalidate = None,
+    ))]
+    #[expect(clippy::too_many_arguments, reason = "they are keywords")]
     fn create_bucket(
         &self,
         name: String,
         immutable: bool,
         quota: Option<Size>,
         ttl: Option<Time>,
+        keep_when_full: bool,
         origin: Option<String>,
+        origin_endpoint: Option<String>,
+        revalidate: Option<Time>,
     ) -> PyResult<Call> {
-        let quota_bytes = quota.map(|quota| quota.0);
-        let ttl_ms = ttl.map(|ttl| ttl.0.as_millis().try_into().unwrap_or(u64::MAX));
-        let settings = BucketInfo { name, immutable, quota_bytes, ttl_ms, origin, ..Default::default() };
+        let (quota_bytes, ttl_ms, revalidate_ms) =
+            (quota.map(|quota| quota.0), ttl.map(Time::millis), revalidate.map(Time::millis));
+        let settings = BucketInfo {
+            name,
+            immutable,
+            quota_bytes,
+            ttl_ms,
+            keep_when_full,
+            origin,
+            origin_endpoint,
+            revalidate_ms,
+            ..Default::default()
+        };
         self.call(|client| async move { client.create_bucket(settings).await.map(Plain) })
+    }
+
+    /// Changes the settings that are given, where 0 removes one, and returns them all.
+    #[pyo3(signature = (name, *, quota = None, ttl = None, keep_when_full = None, revalidate = None))]
+    fn update_bucket(
+        &self,
+        name: String,
+        quota: Option<Size>,
+        ttl: Option<Time>,
+        keep_when_full: Option<bool>,
+        revalidate: Option<Time>,
+    ) -> PyResult<Call> {
+        let change = BucketChange {
+            name,
+            quota_bytes: quota.map(|quota| quota.0),
+            ttl_ms: ttl.map(Time::millis),
+            revalidate_ms: revalidate.map(Time::millis),
+            keep_when_full,
+        };
+        self.call(|client| async move { client.update_bucket(&change).await.map(Plain) })
     }
 
     /// The settings of each bucket that the token has any right on.

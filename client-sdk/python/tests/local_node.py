@@ -22,7 +22,10 @@ bucket_numbers = itertools.count()
 
 class Node:
     def __init__(self, folder, capacity, program=NODE):
-        flags = ["--data-dir", folder, "--token", TOKEN, "--memory", "64MiB", "--capacity", capacity]
+        flags = ["--data-dir", Path(folder, "data"), "--token", TOKEN, "--memory", "64MiB", "--capacity", capacity]
+        self.origins = Path(folder, "origins")
+        self.origins.mkdir(parents=True)
+        flags += ["--origin-root", self.origins]
         plain = {name: value for name, value in os.environ.items() if not name.startswith("HEADRACE_")}
         self.process = subprocess.Popen([program, *flags, "--listen", *LISTEN], stdout=subprocess.PIPE, env=plain)
         line = self.process.stdout.readline().decode()

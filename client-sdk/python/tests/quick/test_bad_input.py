@@ -39,6 +39,8 @@ SHARED = memoryview(bytearray(64))
         (lambda b: b.get("key", 6), ValueError, "past the end"),
         (lambda b: b.get_many("key"), TypeError, "not one key"),
         (lambda b: b.get_many([1]), TypeError, "must be str"),
+        (lambda b: b.put("key", b"", ttl=0), ValueError, "at least 1 ms"),
+        (lambda b: b.unpin(), ValueError, "keys or a prefix"),
         (lambda b: b.open("key", "a"), ValueError, "mode"),
         (lambda b: b.open("absent"), FileNotFoundError, "absent"),
     ],

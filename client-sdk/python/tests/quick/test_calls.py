@@ -5,8 +5,10 @@ import mmap
 import pickle
 import random
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import fsspec
 import numpy as np
 import pytest
 
@@ -174,6 +176,21 @@ def test_administration(node, client):
         client.bucket("settings").get("key")
     (report,) = client.status()
     assert (report["route"]["transport"], report["error"]) == (node.options["transport"], None)
+
+
+def test_read_through_pins_and_changed_settings(node, client):
+    folder = node.origins / uuid.uuid4().hex
+    (folder / "shards").mkdir(parents=True)
+    (folder / "shards/0").write_bytes(b"from the origin")
+    bucket = client.bucket(node.new_bucket(origin=folder.as_uri(), revalidate="1h", quota="100MiB"))
+    assert (bucket.warm("shards/0").size, bucket.warm("absent")) == (15, None)
+    assert bucket.pin("shards/0") and bucket.stat("shards/0").pinned
+    assert (bucket.unpin(["shards/0"]), bucket.evict(prefix="shards/")) == (1, 1)
+    assert fsspec.filesystem("headrace", **node.options).cat(bucket.name, recursive=True) == {
+        f"{bucket.name}/shards/0": b"from the origin"
+    }
+    changed = client.update_bucket(bucket.name, revalidate=0, keep_when_full=True)
+    assert (changed["revalidate_ms"], changed["keep_when_full"], changed["quota_bytes"]) == (None, True, 100 * MIB)
 
 
 def test_threads_share_a_client(bucket):
