@@ -171,16 +171,18 @@ gateway:
   pods: 2
   # Its port.
   # @schema {minimum: 1024, maximum: 65535}
-  port: 9000
+  port: 7480
   # The type of its Service.
   # @schema {enum: [ClusterIP, NodePort, LoadBalancer]}
   serviceType: ClusterIP
   # A Secret with its `tls.crt` and `tls.key`. By default one is generated, with a CA of its own.
   existingSecret: ""
+  # A Secret whose key `token` may read every bucket, which is all that it needs. By default it has the token with every right.
+  tokenSecret: ""
   # Each pod's resources.
   # @schema {type: object}
   resources:
-    requests: {cpu: 100m, memory: 256Mi}
+    requests: {cpu: 100m, memory: 768Mi}
   # The machines that it may run on.
   nodeSelector: {}
   # The taints that it tolerates.

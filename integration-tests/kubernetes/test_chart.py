@@ -156,6 +156,11 @@ def test_only_the_node_holds_its_key():
         assert volume["secret"]["items"] == [{"key": "ca.crt", "path": "ca.crt"}]
 
 
+def test_the_gateway_can_have_a_token_of_its_own():
+    gateway = json.dumps(render("gateway.enabled=true", "gateway.tokenSecret=reader")["Deployment", "-gateway"])
+    assert re.findall(r'"secretKeyRef": \{"name": "(.*?)"', gateway) == ["reader"]
+
+
 def test_the_network_policy_admits_only_nodes_to_etcd():
     rules = render("network.policy.enabled=true")["NetworkPolicy", "-etcd"]["spec"]["ingress"]
     (peers,) = (rule["from"] for rule in rules if {"port": "client"} in rule["ports"])

@@ -40,7 +40,7 @@ spec:
         - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
         - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
         - {name: MACHINE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-        {{- include "headrace.clientEnv" . | nindent 8 }}
+        {{- include "headrace.clientEnv" (list . "") | nindent 8 }}
         {{- with .Values.etcd.userSecret }}
         - {name: HEADRACE_ETCD_USER, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: username}}}
         - {name: HEADRACE_ETCD_PASSWORD, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: password}}}

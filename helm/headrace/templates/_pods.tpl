@@ -60,16 +60,19 @@ podAntiAffinity:
     {{- end }}
 {{- end -}}
 
-{{/* What the CLI needs to reach this release. It goes with the volume named tls. */}}
+{{/* (list $ TOKEN_SECRET): what the CLI needs to reach this release, by default as root. It goes with the volume tls. */}}
 {{- define "headrace.clientEnv" -}}
+{{- $token := last . | default (include "headrace.secret" (list (first .) "token")) -}}
+{{- with first . -}}
 - name: HEADRACE_ENDPOINT
   value: "{{ include "headrace.host" . }}:{{ .Values.network.port }}"
 - name: HEADRACE_TOKEN
   valueFrom:
-    secretKeyRef: {name: {{ include "headrace.secret" (list . "token") | quote }}, key: token}
+    secretKeyRef: {name: {{ quote $token }}, key: token}
 {{- if .Values.tls.enabled }}
 - {name: HEADRACE_TLS_CA, value: /etc/headrace/tls/ca.crt}
 - {name: HEADRACE_TLS_NAME, value: {{ .Values.tls.name | default (include "headrace.host" .) | quote }}}
+{{- end }}
 {{- end }}
 {{- end -}}
 

@@ -38,6 +38,9 @@ spec:
             - --initial-advertise-peer-urls=https://$(POD_NAME).{{ $domain }}:2380
             - --initial-cluster={{ join "," $members }}
             - --initial-cluster-token={{ $domain }}
+            # Slower than etcd's own, for network disks and members in different zones. It still allows the nodes' 5 s lease.
+            - --heartbeat-interval=500
+            - --election-timeout=2500
             # Each map is kept until it is compacted.
             - --auto-compaction-mode=revision
             - --auto-compaction-retention=100

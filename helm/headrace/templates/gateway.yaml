@@ -20,7 +20,7 @@ spec:
           {{- include "headrace.image" . | nindent 10 }}
           command: [headrace, s3-gateway]
           args:
-            - --listen=$(POD_IP):{{ .Values.gateway.port }}
+            - --listen=0.0.0.0:{{ .Values.gateway.port }}
             {{- if .Values.tls.enabled }}
             - --tls-cert=/etc/headrace/gateway/tls.crt
             - --tls-key=/etc/headrace/gateway/tls.key
@@ -28,8 +28,7 @@ spec:
             - --trusted-network
             {{- end }}
           env:
-            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
-            {{- include "headrace.clientEnv" . | nindent 12 }}
+            {{- include "headrace.clientEnv" (list . .Values.gateway.tokenSecret) | nindent 12 }}
           ports:
             - {name: s3, containerPort: {{ .Values.gateway.port }}}
           readinessProbe:

@@ -16,8 +16,8 @@ data:
   {{- if $kept }}
   {{- toYaml $kept | nindent 2 }}
   {{- else if last . }}
-  {{- $authority := genCA (print $name " CA") 3650 }}
-  {{- $certificate := genSignedCert $name nil (last .) 3650 $authority }}
+  {{- $authority := genCAWithKey (print $name " CA") 3650 (genPrivateKey "ecdsa") }}
+  {{- $certificate := genSignedCertWithKey $name nil (last .) 3650 $authority (genPrivateKey "ecdsa") }}
   ca.crt: {{ b64enc $authority.Cert }}
   tls.crt: {{ b64enc $certificate.Cert }}
   tls.key: {{ b64enc $certificate.Key }}

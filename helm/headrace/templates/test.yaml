@@ -13,7 +13,7 @@ spec:
       {{- include "headrace.image" . | nindent 6 }}
       command: [sh, -ec, "headrace bench --working-set 8MiB --depth 2 --duration 1s --compare-every 1; headrace status"]
       env:
-        {{- include "headrace.clientEnv" . | nindent 8 }}
+        {{- include "headrace.clientEnv" (list . "") | nindent 8 }}
       securityContext:
         {{- include "headrace.restricted" . | nindent 8 }}
       {{- if .Values.tls.enabled }}
