@@ -16,7 +16,7 @@ pub const MIB: usize = 1 << 20;
 pub const GIB: usize = 1 << 30;
 
 /// How long anything may take before it counts as a hang. It allows for a heavily loaded machine.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(300);
 const POLL_EVERY: Duration = Duration::from_millis(20);
 
 /// Blocks until `probe` finds something.
