@@ -4,7 +4,7 @@ use bytes::Bytes;
 use futures::future::join_all;
 use headrace_proto::{
     BLOCKS_PER_CHUNK, ChunkId, Error, Kind, NodeId, Result, Version, checksum,
-    frame::{Operation, Reply},
+    frame::{Operation, PEER_EPOCH, Reply, Request},
     grpc::BucketInfo,
 };
 
@@ -50,7 +50,8 @@ impl Peers {
         let node = view.find(node)?;
         let operation = Operation::Read { version: chunk.version, index: chunk.index, blocks: 0..BLOCKS_PER_CHUNK };
         let mut body = Body::Target { buffers: None, may_pull: false };
-        let answer = node.call(view.request(chunk.bucket, chunk.key, operation), &mut body, deadline).await?;
+        let request = Request { epoch: PEER_EPOCH, ..view.request(chunk.bucket, chunk.key, operation) };
+        let answer = node.call(request, &mut body, deadline).await?;
         let (Reply::Found { .. }, Body::Target { buffers, .. }) = (answer.reply, body) else { return Ok(None) };
         let mut bytes = freeze(buffers);
         bytes.truncate(answer.len);

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from processes import LOOPBACK, Words, output, server
 from rounds import THROUGHPUT, Figures, Setup
@@ -22,6 +23,9 @@ class Node:
 
     def cli(self, *words: str | int | Path) -> str:
         return output([self.command, *words], self.env)
+
+    def status(self) -> Any:
+        return json.loads(self.cli("status", "--json"))["nodes"][0]["status"]
 
     def bench(self, flags: Words) -> Figures:
         """One row of `headrace bench`."""
@@ -52,6 +56,6 @@ def start_node(
 
     with server(words, log, lambda: bool(addresses()), env) as process:
         node = Node(process.pid, setup.binaries / "headrace", {**env, "HEADRACE_ENDPOINT": addresses()[0]})
-        for warning in json.loads(node.cli("status", "--json"))["nodes"][0]["status"]["warnings"]:
+        for warning in node.status()["warnings"]:
             print(f"warning: {warning}")
         yield node

@@ -9,14 +9,24 @@ from pathlib import Path
 
 import drive_gets
 import files
+import hit_rates
 import python_overhead
+import read_through
 import telemetry
 import tls
 from processes import BenchmarkError
 from rounds import Setup
 
 # Each has `add_arguments(parser)`, and `run(setup, arguments)`, which returns whether its targets were met.
-BENCHMARKS = {"drive-gets": drive_gets, "files": files, "python": python_overhead, "telemetry": telemetry, "tls": tls}
+BENCHMARKS = {
+    "drive-gets": drive_gets,
+    "files": files,
+    "hit-rates": hit_rates,
+    "python": python_overhead,
+    "read-through": read_through,
+    "telemetry": telemetry,
+    "tls": tls,
+}
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR") or Path(__file__).resolve().parents[2] / "target")
 
 

@@ -17,6 +17,11 @@ class Minio:
 
     env: dict[str, str]
 
+    def credentials(self) -> dict[str, str]:
+        """As other S3 clients take them."""
+        names = ["ACCESS_KEY_ID", "SECRET_ACCESS_KEY"]
+        return {f"AWS_{name}": self.env[f"RCLONE_CONFIG_MINIO_{name}"] for name in names}
+
     def rclone(self, *words: str | int | Path) -> str:
         return output(["rclone", "--config=/dev/null", *words], self.env)
 

@@ -47,16 +47,20 @@ impl Node {
         ))
     }
 
-    async fn copy_from_peers(&self, bucket: &BucketInfo, chunk: ChunkId<'_>) -> Result<bool> {
+    /// Returns whether the chunk is here now. An owner that cannot be reached is no error if there is an origin.
+    pub async fn copy_from_peers(&self, bucket: &BucketInfo, chunk: ChunkId<'_>) -> Result<bool> {
         let (map, partition) = (self.cluster.map(), chunk.partition());
         let members =
             map.owners(partition).iter().map(|owner| owner.member).chain(map.stand_ins(partition).take(STAND_INS));
-        // Any node answers a read by fetching from the origin, so only the one that should is asked.
+        // Any node would answer by fetching from the origin, so only the one that should is asked.
         let members = members.take(if bucket.origin.is_some() { 1 } else { usize::MAX });
         let peers: Vec<NodeId> = members.map(|member| map.member(member).id).filter(|&id| id != self.id).collect();
         let mut failure = None;
         for peer in peers {
             let _copying = self.origins.copies.acquire().await;
+            if self.store.has_chunk(chunk) {
+                return Ok(true);
+            }
             let (client, id) = (self.peers.clone(), OwnedChunkId::from(chunk));
             match self.on_tokio(async move { client.read_chunk(peer, id.id()).await }).await {
                 Ok(Some((bytes, sums))) => {
@@ -68,7 +72,7 @@ impl Node {
                 Err(error) => failure = Some(error),
             }
         }
-        failure.filter(|_| bucket.origin.is_none()).map_or(Ok(false), Err)
+        failure.filter(|error| bucket.origin.is_none() || error.kind() == Kind::Origin).map_or(Ok(false), Err)
     }
 
     /// Returns whether `version` is the current one, and so is now pinned.

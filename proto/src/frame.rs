@@ -15,6 +15,8 @@ const MAX_MESSAGE_BYTES: usize = 8 << 10;
 const MAX_SUMS_BYTES: usize = checksum::sums_len(CHUNK_BYTES);
 /// The most remote pieces that one request may name.
 pub const MAX_PIECES: usize = 256;
+/// The epoch of one node's read from another. No node passes such a read on, so maps that differ cause no loop.
+pub const PEER_EPOCH: u64 = u64::MAX;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Frame {

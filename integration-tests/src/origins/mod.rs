@@ -1,5 +1,5 @@
 //! Origins for read-through buckets, all on loopback: a real S3 server, a web server that misbehaves on request, and
-//! a relay that slows and counts what passes through it.
+//! a relay that counts what passes through it.
 
 mod minio;
 mod relay;

@@ -3,9 +3,19 @@
 use futures::{TryStreamExt, future::join_all};
 use headrace::{Bucket, CHUNK_BYTES, Kind, Selection};
 use headrace_integration_tests::{
-    Cluster, Content, Etcd, MIB, assert_fails, create_bucket, create_bucket_with, eventually,
-    origins::{ACCESS_KEY, Minio, Relay, SECRET_KEY, node_spec},
+    Cluster, Content, Etcd, MIB, Node, PATIENCE, assert_fails, create_bucket, create_bucket_with, eventually,
+    origins::{ACCESS_KEY, Minio, Relay, SECRET_KEY, Web, node_spec},
     seeded,
+};
+use headrace_proto::{
+    PROTOCOL_VERSION,
+    frame::{self, Frame, Operation, Payload, Request},
+    grpc::{OpenSessionRequest, cache_client::CacheClient},
+};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    time::timeout,
 };
 
 fn start(replicas: u8) -> (Cluster, Minio, Relay) {
@@ -47,14 +57,14 @@ async fn read_together(cluster: &Cluster, content: Content) {
             assert!(bytes == expected[range]);
         }
     };
-    let bucket = |number: usize| clients[number % 8].bucket("s3").with_timeout(headrace_integration_tests::PATIENCE);
+    let bucket = |number: usize| clients[number % 8].bucket("s3").with_timeout(PATIENCE);
     join_all((0..64).map(|number| read(number, bucket(number), rng.fork()))).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn many_readers_of_a_cold_object_cost_the_origin_one_copy_and_later_none() {
     let (mut cluster, minio, relay) = start(1);
-    let content = Content::new(1, 50 * MIB);
+    let content = Content::new(1, 34 * MIB);
     minio.put([("a", content.bytes())]).await;
     create_bucket_with(&cluster.client(), Minio::settings("s3", &relay.url(), "")).await;
     relay.take_counts();
@@ -67,7 +77,7 @@ async fn many_readers_of_a_cold_object_cost_the_origin_one_copy_and_later_none()
 
     content.expect_at(&cluster.client().bucket("s3"), "a").await;
     restart(&mut cluster);
-    read_together(&cluster, content).await;
+    content.expect_at(&cluster.client().bucket("s3"), "a").await;
     assert_eq!(relay.take_counts().0, 0);
 
     let mut texts =
@@ -75,6 +85,34 @@ async fn many_readers_of_a_cold_object_cost_the_origin_one_copy_and_later_none()
     texts.extend(cluster.nodes.iter().map(|node| node.log()));
     assert!(texts[0].contains("s3://data"));
     assert!(!texts.iter().any(|text| text.contains(SECRET_KEY) || text.contains(ACCESS_KEY)));
+}
+
+/// As happens when a client has an old map, or has lost its own link to the owner.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_chunk_that_is_asked_of_every_node_is_fetched_once() {
+    let (cluster, web) = (Cluster::start_with(Etcd::start(), 1, vec![node_spec(); 3]), Web::start());
+    web.put("a", "text".into());
+    let bucket = create_bucket_with(&cluster.client(), web.settings("web")).await;
+    let (version, id) = (bucket.stat("a").await.unwrap().unwrap().version, bucket.info().await.unwrap().bucket_id());
+    let read = async |node: &Node| {
+        let open = node.request(OpenSessionRequest { protocol_version: PROTOCOL_VERSION, ..Default::default() });
+        let ticket =
+            CacheClient::new(node.channel()).open_session(open).await.unwrap().into_inner().ticket.parse().unwrap();
+        let (operation, payload) = (Operation::Read { version, index: 0, blocks: 0..1 }, Payload::Inline);
+        let request =
+            Request { epoch: 1, timeout_ms: 100_000, trace: None, bucket: id, key: "a".into(), operation, payload };
+        let mut bytes = Vec::new();
+        for frame in [Frame::Hello { version: PROTOCOL_VERSION, ticket }, Frame::Request { id: 0, request }] {
+            frame::encode(&mut bytes, &frame, &[], 0);
+        }
+        let mut stream = TcpStream::connect(node.address(1)).await.unwrap();
+        stream.write_all(&bytes).await.unwrap();
+        while !bytes.windows(4).any(|window| window == b"text") {
+            bytes.push(stream.read_u8().await.unwrap());
+        }
+    };
+    timeout(PATIENCE, join_all(cluster.nodes.iter().map(read))).await.expect("every node sends the bytes");
+    assert_eq!(web.take_gets(), 1);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -1,7 +1,7 @@
 //! What a read costs the origin.
 
 use futures::future::join_all;
-use headrace::{CHUNK_BYTES, Kind, PutOptions};
+use headrace::{CHUNK_BYTES, Client, Kind, PutOptions, Transport};
 use headrace_integration_tests::{KIB, MIB, assert_fails, eventually};
 
 use crate::Site;
@@ -20,6 +20,18 @@ async fn objects_of_every_shape_are_fetched_once_and_survive_a_crash() {
     join_all(objects.iter().map(|(content, key)| content.expect_at(&bucket, key))).await;
     assert_eq!(bucket.get("absent").await, Ok(None));
     assert_eq!(site.web.take_gets(), 0);
+}
+
+#[tokio::test]
+async fn cold_and_warm_reads_reach_a_client_on_the_same_host() {
+    let site = Site::start().await;
+    let mut config = site.node.config();
+    config.transport = Transport::Local;
+    let (bucket, content) = (Client::new(config).unwrap().bucket("web"), site.publish("a", 1, 9 * MIB + 1));
+    for gets in [3, 0] {
+        content.expect_at(&bucket, "a").await;
+        assert_eq!(site.web.take_gets(), gets);
+    }
 }
 
 #[tokio::test]

@@ -16,7 +16,7 @@ use headrace_proto::{
     Result, Span, Version, check_key, check_size,
     checksum::sums_len,
     connection::WINDOW,
-    frame::{Delivery, Operation, Reply, Request, Sums},
+    frame::{Delivery, Operation, PEER_EPOCH, Reply, Request, Sums},
     grpc::{BucketInfo, Right},
     unix_ms,
 };
@@ -152,7 +152,10 @@ impl Job {
     }
 
     /// Gives up on an origin just before the client does, so that the error names the cause.
-    async fn within_deadline<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    async fn within_deadline<T>(&self, bucket: &BucketInfo, work: impl Future<Output = Result<T>>) -> Result<T> {
+        if bucket.origin.is_none() {
+            return work.await;
+        }
         let left = self.deadline.saturating_duration_since(Instant::now());
         tokio::select! {
             biased;
@@ -267,7 +270,8 @@ impl Session {
                 Box::pin(node.drop_head_if_lost(&bucket, job.chunk(version, index).into())).await?
             }
             Operation::Hold { version, index, pin } => {
-                let held = Box::pin(job.within_deadline(node.hold(&bucket, job.chunk(version, index), pin))).await?;
+                let hold = node.hold(&bucket, job.chunk(version, index), pin);
+                let held = Box::pin(job.within_deadline(&bucket, hold)).await?;
                 return Ok(Served::Reply(held.map_or(Reply::Miss, |changed| Reply::Written { changed })));
             }
             Operation::Pin { version } => Box::pin(node.pin_head(&bucket, &job.request.key, version)).await?,
@@ -301,7 +305,8 @@ impl Session {
         let mut previous = None;
         loop {
             let head = self.node.head(bucket, &job.request.key);
-            let head = if bucket.origin.is_some() { Box::pin(job.within_deadline(head)).await } else { head.await };
+            let head =
+                if bucket.origin.is_some() { Box::pin(job.within_deadline(bucket, head)).await } else { head.await };
             let Some(head) = head? else {
                 return Ok(Served::Reply(Reply::Miss));
             };
@@ -357,10 +362,17 @@ impl Session {
         }
         let miss = async {
             let share = take_share(&self.miss_share, job, len).await?;
+            // A client may come here although the chunk's owner is up, which then still has to be the one to fetch it.
+            if job.request.epoch != PEER_EPOCH
+                && let Err(error) = node.copy_from_peers(bucket, chunk).await
+                && error.kind() == Kind::Origin
+            {
+                return Err(error);
+            }
             let found = telemetry::Span::step("origin fetch").run(node.read_through(bucket, chunk, blocks)).await?;
             Ok(found.map(|blocks| Served::Blocks { head, blocks: Blocks { tier: Tier::Origin, ..blocks }, share }))
         };
-        Box::pin(job.within_deadline(miss)).await
+        Box::pin(job.within_deadline(bucket, miss)).await
     }
 
     async fn put(
