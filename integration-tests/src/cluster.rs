@@ -12,6 +12,8 @@ use crate::{Cli, Etcd, Node, NodeSpec, block_on, wait_until};
 
 /// How long one node may take to send its map before it counts as not having one.
 const MAP_TIMEOUT: Duration = Duration::from_secs(5);
+/// Sending and reading a map takes an unoptimized build tens of milliseconds.
+const MAP_POLL_PAUSE: Duration = Duration::from_millis(200);
 
 pub struct Cluster {
     pub nodes: Vec<Node>,
@@ -56,6 +58,7 @@ impl Cluster {
     /// Waits until all of `nodes` have one map, in which they are up and every partition is whole and at home.
     pub fn wait_until_at_rest(&self) -> Map {
         wait_until("the cluster is at rest", || {
+            std::thread::sleep(MAP_POLL_PAUSE);
             let mut maps = self.nodes.iter().map(Node::map);
             let map = maps.next()?.filter(|map| self.is_at_rest(map))?;
             maps.all(|other| other.is_some_and(|other| other.epoch == map.epoch)).then_some(map)

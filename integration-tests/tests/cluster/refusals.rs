@@ -1,6 +1,6 @@
 //! Nodes that must not join, and the harm that they do not do.
 
-use headrace_integration_tests::{Etcd, Node, Output, Ports, assert_mentions, command, create_bucket};
+use headrace_integration_tests::{Etcd, Node, Output, Ports, assert_mentions, command, create_bucket, wait_until};
 
 use crate::stock::{Stock, quick_cluster, quick_node};
 
@@ -70,4 +70,15 @@ fn a_blank_node_with_other_replicas_is_refused_before_it_takes_an_identity() {
     blank.restart();
     cluster.nodes.push(blank);
     cluster.wait_until_at_rest();
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_node_that_the_others_cannot_talk_to_takes_no_partitions_and_says_why() {
+    let (cluster, unused) = (quick_cluster(1, 2), Ports::reserve());
+    let spec = quick_node().etcd(&cluster.etcd).flag("--replicas", 2);
+    let misplaced = spec.clone().flag("--advertise", format!("127.0.0.1:{}", unused.first));
+    for node in [spec.flag("--token", "another-token").start(), misplaced.start()] {
+        wait_until("it says why", || node.log().contains("no other node answers it").then_some(()));
+    }
+    assert_eq!(cluster.nodes[0].map().unwrap().members.len(), 1);
 }

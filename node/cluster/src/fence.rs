@@ -64,6 +64,10 @@ impl Fence {
         self.settle(now, if self.lacking.is_empty() { map.epoch } else { map.epoch - 1 });
     }
 
+    pub fn is_voter(&self) -> bool {
+        self.votes.contains_key(&self.me)
+    }
+
     pub fn is_settled(&self) -> bool {
         self.known.settled >= self.known.epoch
     }

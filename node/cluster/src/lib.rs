@@ -10,6 +10,7 @@ mod heads;
 mod message;
 pub mod placement;
 mod planner;
+mod reach;
 mod rules;
 #[cfg(test)]
 mod simulation;

@@ -32,7 +32,7 @@ const COPY_BATCH_PERIOD: Duration = Duration::from_secs(30);
 pub struct View {
     /// Of the map; 0 if there is none.
     pub epoch: u64,
-    /// The nodes that hold a lease. One that is stopping calls itself absent.
+    /// The nodes that hold a lease. One that is starting, stopping or cut off calls itself absent.
     pub registered: BTreeMap<NodeId, Member>,
     pub marks: BTreeMap<NodeId, Mark>,
 }
@@ -46,7 +46,7 @@ pub enum Mark {
 }
 
 impl View {
-    /// The registered nodes that are not stopping.
+    /// The registered nodes that do not call themselves absent.
     pub(crate) fn running(&self) -> impl Iterator<Item = NodeId> + '_ {
         self.registered.values().filter(|member| member.state != MemberState::Absent).map(|member| member.id)
     }

@@ -20,6 +20,7 @@ use super::{
 
 /// The most events, and the most writes, that share one round of messages and one sync.
 const MAX_BATCH: usize = 1024;
+const WARNING_PERIOD: Duration = Duration::from_secs(60);
 
 pub enum Event {
     Map(Arc<Map>),
@@ -62,12 +63,24 @@ pub struct Driver {
     last_ticket: u64,
     /// Only a new map can undo catching up, which takes a while to check.
     has_new_map: bool,
+    /// When to say next that the node is cut off.
+    warn_at: Option<Duration>,
 }
 
 impl Driver {
     pub fn new(membership: Arc<Membership>, engine: Engine, disk: mpsc::UnboundedSender<DiskWrite>) -> Self {
         let (heads, links) = (StoredHeads(membership.store.clone()), Links::default());
-        Self { membership, engine, heads, links, disk, unfinished: HashMap::new(), last_ticket: 0, has_new_map: true }
+        Self {
+            membership,
+            engine,
+            heads,
+            links,
+            disk,
+            unfinished: HashMap::new(),
+            last_ticket: 0,
+            has_new_map: true,
+            warn_at: None,
+        }
     }
 
     pub async fn run(mut self, mut event_queue: mpsc::Receiver<Event>, mut write_queue: mpsc::Receiver<Request>) {
@@ -94,6 +107,7 @@ impl Driver {
 
     fn tick(&mut self) {
         self.engine.tick(gate::now());
+        self.watch_reach();
         self.membership.progress.send_if_modified(|progress| {
             let before = *progress;
             let was_and_is = before.is_caught_up && !std::mem::take(&mut self.has_new_map);
@@ -101,6 +115,22 @@ impl Driver {
             progress.has_handed_over = before.is_stopping && self.engine.has_handed_over();
             *progress != before
         });
+    }
+
+    fn watch_reach(&mut self) {
+        let (is_cut_off, now) = (self.engine.is_cut_off(), gate::now());
+        let Membership { progress, registration_changed, timing, .. } = &*self.membership;
+        if progress.send_if_modified(|progress| std::mem::replace(&mut progress.is_cut_off, is_cut_off) != is_cut_off) {
+            registration_changed.notify_one();
+        }
+        let warn_at = self.warn_at.take().unwrap_or(now + timing.lease);
+        self.warn_at = is_cut_off.then_some(if now < warn_at { warn_at } else { now + WARNING_PERIOD });
+        if is_cut_off && now >= warn_at && !progress.borrow().is_stopping {
+            tracing::error!(
+                "this node takes no partitions, since no other node answers it; check that all have the same --token \
+                 and TLS settings, and can reach each other at their --listen or --advertise addresses"
+            );
+        }
     }
 
     fn handle(&mut self, event: Event) {

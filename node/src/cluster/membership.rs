@@ -1,6 +1,12 @@
 //! What the tasks of a cluster's member share, and its answers to requests.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicI64, Ordering::Relaxed},
+    },
+};
 
 use headrace::peer::Peers;
 use headrace_cluster::{Engine, Identity, Saved, Timing, View};
@@ -9,7 +15,7 @@ use headrace_proto::{
     grpc::MemberStatus,
     placement::{Map, MemberState},
 };
-use headrace_store::{HeadWrite, Store};
+use headrace_store::{Change, HeadWrite, Store};
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 
 use super::{
@@ -47,6 +53,8 @@ pub struct Membership {
     /// The partitions whose chunks this node must fetch, each with the epoch at which it gained it.
     pub chunks_wanted: watch::Sender<BTreeMap<Partition, u64>>,
     pub registration_changed: Notify,
+    /// The last one that etcd granted.
+    pub lease: AtomicI64,
     pub throttle: Throttle,
     pub refreshes: mpsc::Sender<oneshot::Sender<()>>,
     events: mpsc::Sender<Event>,
@@ -58,9 +66,11 @@ pub struct Progress {
     pub stored_epoch: u64,
     /// The heads of all partitions that the node lost while it was down are gone.
     pub has_dropped_old_heads: bool,
+    pub is_cut_off: bool,
     pub is_caught_up: bool,
     pub is_stopping: bool,
     pub has_handed_over: bool,
+    pub has_left: bool,
     /// The last map under which the node held nothing of other nodes' partitions.
     pub strays_gone_in: u64,
 }
@@ -84,7 +94,7 @@ impl Membership {
         let (writes, write_queue) = mpsc::channel(MAX_WAITING_WRITES);
         let (refreshes, refresh_queue) = mpsc::channel(MAX_WAITING_REFRESHES);
         let (id, incarnation) = (registration.member.id, registration.member.incarnation);
-        let has_dropped_old_heads = registration.member.state == MemberState::Up;
+        let is_up = registration.member.state == MemberState::Up;
         let membership = Arc::new(Self {
             id,
             incarnation,
@@ -97,11 +107,16 @@ impl Membership {
             gate: Gate::default(),
             map: watch::Sender::new(map.clone()),
             view: watch::Sender::default(),
-            progress: watch::Sender::new(Progress { has_dropped_old_heads, ..Progress::default() }),
+            progress: watch::Sender::new(Progress {
+                has_dropped_old_heads: is_up,
+                is_cut_off: !is_up,
+                ..Progress::default()
+            }),
             etcd_problem: watch::Sender::default(),
             failure: watch::Sender::default(),
             chunks_wanted: watch::Sender::default(),
             registration_changed: Notify::new(),
+            lease: 0.into(),
             throttle: Throttle::new(settings.repair_rate.as_u64()),
             refreshes,
             events,
@@ -135,6 +150,9 @@ impl Membership {
 
     pub async fn write_head(&self, mut write: HeadWrite) -> Result<bool> {
         let partition = Partition::of_key(write.bucket, &write.key);
+        let pin =
+            matches!(write.change, Change::Put(head) | Change::PutIfAbsent(head) | Change::Update(head) if head.pinned);
+        let pinned_key = pin.then(|| (write.bucket, write.key.clone()));
         loop {
             write = match self.gate.if_sole(partition, write, |write| self.store.write_head(write)) {
                 Ok(written) => return written.await,
@@ -143,6 +161,15 @@ impl Membership {
             let (reply, replied) = oneshot::channel();
             self.writes.try_send(Request { partition, write, reply }).map_err(|_| too_many_writes())?;
             match replied.await.map_err(|_| Error::new(Kind::Unconfirmed, "the node is stopping"))? {
+                // Owners store a head whose pin does not fit without it.
+                Reply::Ended(Ok(true))
+                    if pinned_key.as_ref().is_some_and(|(bucket, key)| {
+                        self.store.last_synced_head(*bucket, key).is_some_and(|head| !head.pinned)
+                    }) =>
+                {
+                    let message = "the object is stored, but its pin does not fit; unpin something, or add room";
+                    return Err(Error::new(Kind::Full, message));
+                }
                 Reply::Ended(result) => return result,
                 Reply::GoDirect(returned) => write = returned,
             }
@@ -191,6 +218,12 @@ impl Membership {
             _ = progress.wait_for(|progress| progress.has_handed_over) => {}
             _ = etcd_problem.wait_for(Option::is_some) => tracing::warn!("without etcd, no other node can take over"),
             () = tokio::time::sleep(self.timing.lease) => tracing::warn!("the other nodes have not taken over in time"),
+        }
+        self.progress.send_modify(|progress| progress.has_left = true);
+        if self.etcd_problem.borrow().is_none() {
+            // Otherwise it runs out by itself, which only delays a restart at another address.
+            let lease = self.lease.load(Relaxed);
+            let _ = self.etcd.call(|mut client| async move { client.lease_revoke(lease).await }).await;
         }
     }
 }

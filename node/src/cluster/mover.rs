@@ -152,18 +152,19 @@ impl Membership {
 
     /// Returns whether nothing had to be left. While a partition lacks an owner, a stray may be the copy that it lacks.
     async fn hand_over_all(&self, map: &Map) -> Result<bool> {
-        let is_whole = |partition: &Partition| {
-            let placement = map.placement(*partition);
+        let is_whole = |partition| {
+            let placement = map.placement(partition);
             let is_at_home = |home: &u16| placement.owners.iter().any(|owner| owner.member == *home && owner.complete);
             placement.homes.iter().all(|home| is_at_home(home) && map.member(*home).state != MemberState::Absent)
         };
-        let (ready, waiting): (Vec<_>, Vec<_>) =
-            Partition::all().filter(|&at| self.is_stranger(map, at)).partition(is_whole);
-        let is_ready = among(ready.iter().copied());
-        let (mut next, mut had_heads) = ((!ready.is_empty()).then_some(Cursor::START), false);
+        let strange: Vec<_> = Partition::all().filter(|&partition| self.is_stranger(map, partition)).collect();
+        let is_strange = among(strange.iter().copied());
+        let (mut next, mut had_heads, mut is_all) = ((!strange.is_empty()).then_some(Cursor::START), false, true);
         while let Some(cursor) = next {
             let mut page;
-            (page, next) = self.holdings(is_ready.clone(), cursor).await?;
+            (page, next) = self.holdings(is_strange.clone(), cursor).await?;
+            is_all &= page.partitions().all(is_whole);
+            page.retain(is_whole);
             had_heads |= !page.heads.is_empty();
             self.offer(map, &page).await?;
             let current = self.map();
@@ -172,11 +173,11 @@ impl Membership {
         }
         if had_heads {
             let (current, catalogs) = (self.map(), self.catalogs.clone());
-            let is_dropped = among(ready.into_iter().filter(|&partition| self.is_stranger(&current, partition)));
+            let is_dropped = among(strange.into_iter().filter(|&at| is_whole(at) && self.is_stranger(&current, at)));
             blocking(&self.store, move |store| store.drop_partition_heads(is_dropped, |id| !catalogs.is_unordered(id)))
                 .await?;
         }
-        Ok(waiting.is_empty())
+        Ok(is_all)
     }
 
     /// Whether this node neither owns the partition nor is to get it back.

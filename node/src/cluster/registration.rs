@@ -1,6 +1,6 @@
 //! Keeps this node registered in etcd under a lease, and makes sure that no other process has its identity.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use etcd_client::{Compare, CompareOp, PutOptions, TxnOp};
 use headrace_cluster::{Mark, Timing};
@@ -57,10 +57,10 @@ pub async fn claim(etcd: &Etcd, mine: &Registration, timing: Timing) -> Result<C
 }
 
 impl Membership {
-    /// Ends only if another process has taken this node's identity.
+    /// Ends when the node leaves, or another process has taken its identity.
     pub async fn stay_registered(self: Arc<Self>, mut registration: Registration) {
         let mut lease = None;
-        loop {
+        while !self.progress.borrow().has_left {
             let member = self.describe(&registration.member);
             let is_listed = self.view.borrow().registered.get(&self.id) == Some(&member);
             registration.member = member;
@@ -70,7 +70,10 @@ impl Membership {
             };
             lease = None;
             match outcome {
-                Ok(Claim::Granted { lease: granted }) => lease = Some(granted),
+                Ok(Claim::Granted { lease: granted }) => {
+                    lease = Some(granted);
+                    self.lease.store(granted, Relaxed);
+                }
                 Ok(Claim::Taken(error)) => return drop(self.failure.send_replace(Some(error))),
                 Ok(Claim::Forgotten) => self.return_as_new_node().await,
                 Err(error) => tracing::debug!(%error, "could not register"),
@@ -88,7 +91,10 @@ impl Membership {
     /// A node whose index cannot be written calls itself absent, so that its replicas take over.
     fn describe(&self, member: &Member) -> Member {
         let progress = *self.progress.borrow();
-        let is_up = progress.has_dropped_old_heads && !progress.is_stopping && self.store.health().is_ok();
+        let is_up = progress.has_dropped_old_heads
+            && !progress.is_cut_off
+            && !progress.is_stopping
+            && self.store.health().is_ok();
         Member {
             state: if is_up { MemberState::Up } else { MemberState::Absent },
             capacity_bytes: super::capacity_bytes(&self.store),

@@ -26,6 +26,7 @@ use crate::{
     fence::Fence,
     message::{Body, Entry, Item, Question},
     planner::Planner,
+    reach::Reach,
     rules::Rule,
     stream::{Position, Receiver, Sender},
 };
@@ -137,6 +138,7 @@ pub struct Engine {
     map: Arc<Map>,
     fence: Fence,
     planner: Planner,
+    reach: Reach,
     owned: BTreeMap<Partition, Ownership>,
     /// The partitions that this node orders, or is handing over.
     terms: BTreeMap<Partition, Term>,
@@ -160,6 +162,7 @@ impl Engine {
             map: map.clone(),
             fence: Fence::new(timing, me.node, saved.cleared),
             planner: Planner::new(timing, me.node),
+            reach: Reach::default(),
             owned: BTreeMap::new(),
             terms: BTreeMap::new(),
             changing: BTreeSet::new(),
@@ -192,8 +195,13 @@ impl Engine {
     pub fn is_caught_up(&self) -> bool {
         let Some(me) = self.my_index() else { return false };
         self.terms.values().all(Term::is_serving)
-            && crate::placement::voters(&self.map).any(|voter| voter == self.me.node)
+            && self.fence.is_voter()
             && self.map.placements.iter().flat_map(|row| &row.owners).all(|owner| owner.complete || owner.member != me)
+    }
+
+    /// Whether this node should register as absent because no other answers it. Known from the first tick on.
+    pub fn is_cut_off(&self) -> bool {
+        self.reach.is_cut_off
     }
 
     /// Whether a node that has registered as stopping can go without holding anybody up.
@@ -242,6 +250,9 @@ impl Engine {
             self.next_fetch_at = now + Timing::RETRY;
             self.out.actions.push(Action::Fetch(from));
         }
+        if matches!(body, Body::Answer(_) | Body::Back(_)) {
+            self.reach.hear_answer(now);
+        }
         match body {
             Body::Ask(question) if self.stored_epoch() < self.map.epoch => {
                 self.out.after_disk(Then::Answer { peer: from, question });
@@ -288,7 +299,10 @@ impl Engine {
         }
         let question = Question { run: self.me.run, asked_at: now };
         let wants_settled = wants_to_plan || self.terms_need_settled_map();
-        for node in self.fence.whom_to_ask(now, wants_settled) {
+        let (is_voter, is_waiting) =
+            (self.fence.is_voter(), self.out.senders.values().any(|sender| sender.backlog() > 0));
+        let witnesses = self.reach.check(now, &self.timing, self.me.node, &self.planner.view, is_voter, is_waiting);
+        for node in self.fence.whom_to_ask(now, wants_settled).into_iter().chain(witnesses) {
             self.send(node, Body::Ask(question));
         }
     }

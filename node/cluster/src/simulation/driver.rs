@@ -34,7 +34,7 @@ impl World {
             revision: 0,
             stop_by: None,
         });
-        for input in [Input::PollEtcd, Input::Tick] {
+        for input in [Input::Tick, Input::PollEtcd] {
             self.schedule(Duration::ZERO, Event::Node { to: index, run: Some(run), input });
         }
     }
@@ -72,7 +72,9 @@ impl World {
                 return Some((Timing::TICK, Input::Tick));
             }
             Input::PollEtcd => {
-                let state = if process.stop_by.is_some() { MemberState::Absent } else { MemberState::Up };
+                let is_absent = process.stop_by.is_some() || engine.is_cut_off();
+                machine.first_missing_at = machine.first_missing_at.or(is_absent.then_some(self.now));
+                let state = if is_absent { MemberState::Absent } else { MemberState::Up };
                 let member = Member { state, ..machine.member.clone() };
                 let left = machine.disk.saved.map.as_ref().filter(|map| map.index_of(member.id).is_none());
                 machine.is_forgotten &= left.is_none();

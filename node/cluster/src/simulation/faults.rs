@@ -24,6 +24,8 @@ pub enum Fault {
     Pause,
     SlowDisk,
     Isolate,
+    /// Isolated, and its lease ends at once. No promise may rest on a lease lasting longer than the fence.
+    Vanish,
     Split,
     CutLink,
     EtcdOutage,
@@ -51,7 +53,8 @@ impl Fault {
             Pause,
             SlowDisk,
             Isolate,
-            Isolate,
+            Vanish,
+            Vanish,
             Split,
             CutLink,
             EtcdOutage,
@@ -96,6 +99,10 @@ impl World {
             Fault::Pause => self.machines[target].paused_until = until,
             Fault::SlowDisk => self.machines[target].slow_disk_until = until,
             Fault::Isolate => (0..=ETCD).for_each(|other| self.cut(target, other, until)),
+            Fault::Vanish => {
+                (0..=ETCD).for_each(|other| self.cut(target, other, until));
+                self.revoke(node);
+            }
             Fault::Split => {
                 let sides = self.rng.u8(..);
                 for (a, b) in (0..MACHINES).flat_map(|a| (a..=ETCD).map(move |b| (a, b))) {
