@@ -144,7 +144,13 @@ impl Applicant {
             if contents.charter.is_some() && contents.map.is_none() && saved.map.is_none() {
                 let first =
                     first_map(self.cluster(), self.charter.replicas, registration.member.clone(), Partition::COUNT);
-                self.persist(async || self.etcd.propose(&self.charter, &first).await).await?;
+                let is_founder = self.persist(async || self.etcd.propose(&self.charter, &first).await).await?;
+                ensure!(
+                    is_founder || contents.summary.epoch == 0,
+                    "etcd has lost the cluster's map, but not its other keys\n\nhint: delete those under {:?}, and \
+                     refill etcd from the other nodes",
+                    self.etcd.prefix()
+                );
                 continue;
             }
             let id = registration.member.id;
