@@ -1,6 +1,6 @@
 //! Chooses each partition's homes: in proportion to capacity, in different zones, and moving as few as it can.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use headrace_proto::{Partition, placement::affinity};
 use smallvec::SmallVec;
@@ -100,33 +100,41 @@ impl<'a> Table<'a> {
         }
     }
 
-    /// Moves partitions from members above their quota to those below, one to and from each per round.
+    /// Moves partitions from members above their quota to those below, one to each per round.
     fn level(&mut self, rows: &mut [Homes]) {
         let mut held = vec![Vec::new(); self.members.len()];
         for (number, row) in rows.iter().enumerate() {
             row.iter().for_each(|&home| held[home as usize].push(number));
         }
-        let mut blocked = BTreeSet::new();
+        // For each taker, the donors that have no partition that it could hold.
+        let mut blocked = vec![Vec::new(); self.members.len()];
         let mut by_excess = self.takers.clone();
         loop {
             by_excess.sort_by(|&a, &b| self.excess(a).total_cmp(&self.excess(b)));
             let (needy, donors) = by_excess.split_at(by_excess.partition_point(|&member| self.excess(member) < 0.0));
             let mut donors = donors.to_vec();
-            let before = donors.len();
+            let mut has_moved = false;
             for &taker in needy {
                 for at in (0..donors.len()).rev() {
                     let donor = donors[at];
                     if self.excess(donor) - self.excess(taker) <= WORTHWHILE_GAP {
                         break;
                     }
-                    if !blocked.contains(&(donor, taker)) && self.move_one(rows, &mut held, donor, taker) {
+                    let blocked = &mut blocked[taker as usize];
+                    blocked.resize(self.members.len(), false);
+                    if !blocked[donor as usize] && self.move_one(rows, &mut held, donor, taker) {
                         donors.remove(at);
+                        let excess = self.excess(donor);
+                        if excess > 0.0 {
+                            donors.insert(donors.partition_point(|&other| self.excess(other) < excess), donor);
+                        }
+                        has_moved = true;
                         break;
                     }
-                    blocked.insert((donor, taker));
+                    blocked[donor as usize] = true;
                 }
             }
-            if donors.len() == before {
+            if !has_moved {
                 return;
             }
         }

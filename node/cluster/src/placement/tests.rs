@@ -58,7 +58,7 @@ fn assert_shares(loads: &[f64], weights: &[f64], tolerance: f64) {
 
 #[test]
 fn a_thousand_nodes_are_even_fit_etcd_and_take_one_more_with_little_movement() {
-    let nodes: Vec<_> = (0..1001).map(|number| node(number, ["a", "b", "c", "d"][number as usize % 4], GIB)).collect();
+    let nodes: Vec<_> = (0..1001).map(|number| node(number, ["a", "b", "c"][number as usize % 3], GIB)).collect();
     let map = cluster(3, &nodes[..1000]);
     assert_shares(&loads(&map, 3), &[1.0; 1000], 0.1);
     assert_shares(&loads(&map, 1), &[1.0; 1000], 0.1);
