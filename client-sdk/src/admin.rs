@@ -4,7 +4,7 @@ use futures::{StreamExt, stream};
 use headrace_proto::{
     Result, check_bucket_name,
     grpc::{
-        BucketChange, BucketInfo, BucketName, Empty, NodeStatus, Right, TokenInfo, TokenName,
+        AccessKey, BucketChange, BucketInfo, BucketName, Empty, NodeStatus, Right, S3Credentials, TokenInfo, TokenName,
         admin_client::AdminClient, hash_secret, new_secret,
     },
     placement::Member,
@@ -82,6 +82,18 @@ impl Client {
     pub async fn revoke_token(&self, name: &str) -> Result<()> {
         self.admin(|mut admin| async move { admin.revoke_token(TokenName { name: name.into() }).await }).await?;
         Ok(())
+    }
+
+    /// The keys with which this client's token reads through an S3 gateway. With `access_key`, those of that key's
+    /// token instead, which needs the read right on every bucket.
+    pub async fn s3_credentials(&self, access_key: Option<&str>) -> Result<S3Credentials> {
+        self.admin(|mut admin| async move {
+            match access_key {
+                None => admin.get_own_s3_credentials(Empty {}).await,
+                Some(access_key) => admin.get_s3_credentials(AccessKey { access_key: access_key.into() }).await,
+            }
+        })
+        .await
     }
 
     /// Asks every node in the map. One that does not answer is reported with its error.

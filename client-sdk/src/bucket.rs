@@ -9,7 +9,7 @@ use std::{
 use bytes::Bytes;
 use headrace_fabric::{Buffer, Scatter};
 use headrace_proto::{
-    Error, Head, Kind, Result, check_bucket_name, check_key,
+    Error, Head, Kind, Result, Version, check_bucket_name, check_key,
     grpc::{BucketInfo, BucketName, cache_client::CacheClient},
 };
 use tokio::time::Instant;
@@ -109,7 +109,7 @@ impl Bucket {
     /// Fixes the current version, for several reads or a stream.
     pub async fn open(&self, key: &str) -> Result<Option<Object>> {
         with_info!(self, |info| {
-            let object = |head| Object { bucket: self.clone(), info: info.clone(), key: key.into(), head };
+            let object = |head| Object::new(self, info.clone(), key, head);
             lookup(self, &info, &[key]).await.remove(0).map(|head| head.map(object))
         })
     }
@@ -117,7 +117,23 @@ impl Bucket {
     /// The version that `head` describes, without a lookup. The head may come from a listing or another process.
     pub async fn open_version(&self, key: &str, head: Head) -> Result<Object> {
         check_key(key)?;
-        Ok(Object { bucket: self.clone(), info: self.known_info().await?, key: key.into(), head })
+        Ok(Object::new(self, self.known_info().await?, key, head))
+    }
+
+    /// [`Self::open`] for a caller that will probably read `range` next. If that lies in one chunk, its bytes come
+    /// in the same round trip.
+    pub async fn open_for(&self, key: &str, range: impl RangeBounds<u64>) -> Result<Option<Object>> {
+        check_key(key)?;
+        let wanted = wanted(range)?;
+        with_info!(self, |info| {
+            let mut target = None;
+            let found = Reader { bucket: self, info: &info, key }.get_current(&wanted, &mut target).await;
+            let object = |(head, span): (_, Option<_>)| Object {
+                early: span.map(|span| (span, freeze(target))),
+                ..Object::new(self, info.clone(), key, head)
+            };
+            found.map(|found| found.map(object))
+        })
     }
 
     pub async fn stat(&self, key: &str) -> Result<Option<Head>> {
@@ -143,11 +159,17 @@ impl Bucket {
 
     /// [`Self::put`] with options. Returns whether the object was stored.
     pub async fn put_with(&self, key: &str, bytes: impl Into<Source>, options: PutOptions) -> Result<bool> {
-        let bytes = bytes.into();
-        let put = async {
-            with_info!(self, |info| Put::start(self, &info, key, options).await?.write_all(bytes.clone()).await)
-        };
-        self.span("put").run(put).await
+        Ok(self.put_version(key, bytes.into(), options).await?.is_some())
+    }
+
+    /// Returns the version that was stored, if any.
+    pub(crate) async fn put_version(&self, key: &str, bytes: Source, options: PutOptions) -> Result<Option<Version>> {
+        let put = async { with_info!(self, |info| {
+            let put = Put::start(self, &info, key, options).await?;
+            put.write_all(bytes.clone()).await.map(|stored| stored.then_some(put.version))
+        })
+};
+ self.span("put").run(put).await
     }
 
     /// [`Self::put_with`] for memory that the caller wants back.

@@ -52,6 +52,8 @@ pub mod telemetry;
 #[cfg(not(feature = "opentelemetry"))]
 #[path = "telemetry/absent.rs"]
 mod telemetry;
+#[cfg(feature = "object-store")]
+pub mod store;
 mod tls;
 mod view;
 mod write;
@@ -66,7 +68,10 @@ pub use config::{Config, DEFAULT_ENDPOINT, Transport, saved_token_path};
 pub use headrace_fabric::{Buffer, Pool, Region};
 pub use headrace_proto::{
     BLOCK_BYTES, CHUNK_BYTES, DriveId, Error, Head, Kind, MAX_KEY_BYTES, MAX_OBJECT_BYTES, NodeId, Result, Version,
-    grpc::{BucketChange, BucketInfo, BucketUsage, DriveStatus, MemberStatus, NicStatus, NodeStatus, Right, TokenInfo},
+    grpc::{
+        BucketChange, BucketInfo, BucketUsage, DriveStatus, MemberStatus, NicStatus, NodeStatus, Right, S3Credentials,
+        TokenInfo,
+    },
     parse_size,
     placement::{Member, MemberState},
 };

@@ -8,7 +8,7 @@ use futures::{
     stream::{self, BoxStream},
 };
 use headrace_fabric::Scatter;
-use headrace_proto::{Error, Head, Kind, Result, Span, grpc::BucketInfo};
+use headrace_proto::{CHUNK_BYTES, Error, Head, Kind, Result, Span, grpc::BucketInfo};
 
 use crate::{
     Bucket, Buffers,
@@ -16,8 +16,7 @@ use crate::{
     read::{Reader, Wanted, clip},
 };
 
-/// How many chunks a stream reads ahead.
-const READ_AHEAD: usize = 16;
+const READ_AHEAD_CHUNKS: usize = 16;
 
 /// One version of an object. Reads return its bytes, or [`Kind::Gone`] once it has been replaced or evicted,
 /// and never the bytes of another version. Ranges follow [`Bucket::get_range`].
@@ -27,9 +26,22 @@ pub struct Object {
     pub(crate) info: Arc<BucketInfo>,
     pub(crate) key: Arc<str>,
     pub(crate) head: Head,
+    /// Bytes that came with the head.
+    pub(crate) early: Option<(Span, Bytes)>,
+    pub(crate) read_ahead_chunks: usize,
 }
 
 impl Object {
+    pub(crate) fn new(bucket: &Bucket, info: Arc<BucketInfo>, key: &str, head: Head) -> Self {
+        Self { bucket: bucket.clone(), info, key: key.into(), head, early: None, read_ahead_chunks: READ_AHEAD_CHUNKS }
+    }
+
+    /// Changes how far [`Self::stream`] reads ahead, which is rounded up to whole chunks.
+    #[must_use]
+    pub fn with_read_ahead(self, bytes: usize) -> Self {
+        Self { read_ahead_chunks: bytes.div_ceil(CHUNK_BYTES).max(1), ..self }
+    }
+
     pub fn key(&self) -> &str {
         &self.key
     }
@@ -59,7 +71,7 @@ impl Object {
         (B::from_scatter(scatter), result)
     }
 
-    /// The range in order, in pieces of up to 4 MiB, with at most 64 MiB read ahead. An error ends the stream.
+    /// The range in order, in pieces of up to 4 MiB, with 64 MiB read ahead by default. An error ends the stream.
     pub fn stream(&self, range: impl RangeBounds<u64>) -> BoxStream<'static, Result<Bytes>> {
         let range = match wanted(range).and_then(|wanted| clip(&wanted, &self.head)) {
             Ok(range) => range,
@@ -73,7 +85,7 @@ impl Object {
         let until_failure = |mut reads: BoxStream<'static, Result<Bytes>>| async move {
             Ok(reads.try_next().await?.map(|bytes| (bytes, reads)))
         };
-        stream::try_unfold(reads.buffered(READ_AHEAD).boxed(), until_failure).boxed()
+        stream::try_unfold(reads.buffered(self.read_ahead_chunks).boxed(), until_failure).boxed()
     }
 
     async fn fill(&self, offset: u64, buffers: &mut Scatter) -> Result<usize> {
@@ -85,6 +97,9 @@ impl Object {
     }
 
     async fn read_span(&self, span: Span) -> Result<Bytes> {
+        if let Some((_, bytes)) = self.early.as_ref().filter(|(early, _)| *early == span) {
+            return Ok(bytes.clone());
+        }
         let mut target = None;
         match self.bucket.span("read").run(self.reader().read_span(&self.head, &span, &mut target)).await? {
             true => Ok(freeze(target)),

@@ -1,4 +1,4 @@
-//! What nodes need from the SDK to talk to each other. It is no part of the SDK's interface.
+//! What nodes and the gateway need from the SDK. It is no part of the SDK's interface.
 
 use bytes::Bytes;
 use futures::future::join_all;
@@ -7,6 +7,8 @@ use headrace_proto::{
     frame::{Operation, PEER_EPOCH, Reply, Request},
     grpc::BucketInfo,
 };
+
+pub use headrace_fabric::socket::tune_tcp;
 
 pub use crate::control::Channel;
 #[cfg(feature = "rdma")]

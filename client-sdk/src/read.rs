@@ -55,7 +55,7 @@ impl Reader<'_> {
             let Some((head, delivered)) = self.get_current(wanted, target).await? else { return Ok(None) };
             let range = clip(wanted, &head)?;
             let len = (range.end - range.start) as usize;
-            if delivered {
+            if delivered.is_some() {
                 return Ok(Some(len));
             }
             if let Some((_, index)) = incomplete.filter(|(version, _)| *version == head.version)
@@ -159,8 +159,12 @@ impl Reader<'_> {
         ChunkId { bucket: self.info.bucket_id(), key: self.key, version: head.version, index }
     }
 
-    /// Asks for the current head. Also returns whether the wanted bytes came with it and passed their checksums.
-    async fn get_current(self, wanted: &Wanted, target: &mut Option<Scatter>) -> Result<Option<(Head, bool)>> {
+    /// Asks for the current head. Also returns the wanted span, if its bytes came with it and passed their checksums.
+    pub async fn get_current(
+        self,
+        wanted: &Wanted,
+        target: &mut Option<Scatter>,
+    ) -> Result<Option<(Head, Option<Span>)>> {
         let bucket = self.info.bucket_id();
         let Wanted { range, whole } = wanted;
         let block = BLOCK_BYTES as u64;
@@ -188,7 +192,7 @@ impl Reader<'_> {
                 let delivered = found.as_ref().ok().and_then(|found| found.as_ref()?.1.as_ref());
                 margins.strip(body, target, delivered);
                 match found {
-                    Ok(Some((head, span))) => return Ok(Some((head, span.is_some()))),
+                    Ok(Some(found)) => return Ok(Some(found)),
                     Ok(None) => search.missed(),
                     Err(error) => search.failed(node, error),
                 }

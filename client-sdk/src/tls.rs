@@ -9,14 +9,14 @@ use std::{
 use headrace_proto::{Error, Result};
 use parking_lot::Mutex;
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme,
     client::{
         Resumption,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor, verify_server_name,
     },
     crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms, ring},
-    pki_types::{CertificateDer, ServerName, UnixTime, pem::PemObject},
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
     server::ParsedCertificate,
 };
 
@@ -38,6 +38,19 @@ pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     Some(read)
         .filter(|read| !read.is_empty())
         .ok_or_else(|| Error::invalid(format!("{path:?} holds no certificate; name a PEM file with BEGIN CERTIFICATE")))
+}
+
+/// Serves `chain`, which was read from `cert`, with the private key in `key`.
+pub fn server_config(chain: Vec<CertificateDer<'static>>, cert: &Path, key: &Path) -> Result<ServerConfig> {
+    let secret = PrivateKeyDer::from_pem_file(key).map_err(|error| {
+        Error::invalid(format!("cannot read a private key from {key:?} ({error}); name an unencrypted PEM key"))
+    })?;
+    ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&rustls::version::TLS13])
+        .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, secret))
+        .map_err(|error| {
+            Error::invalid(format!("the key in {key:?} does not go with the certificate in {cert:?}: {error}"))
+        })
 }
 
 /// The CAs that may sign a node's certificate.

@@ -56,7 +56,7 @@ pub(crate) struct Put {
     bucket: Bucket,
     info: Arc<BucketInfo>,
     key: String,
-    version: Version,
+    pub version: Version,
     options: PutOptions,
     started: Instant,
     first_epoch: u64,

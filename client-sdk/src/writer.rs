@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use headrace_fabric::Buffer;
-use headrace_proto::{CHUNK_BYTES, Error, Result};
+use headrace_proto::{CHUNK_BYTES, Error, Result, Version};
 use tokio::task::JoinSet;
 
 use crate::{
@@ -39,6 +39,11 @@ impl Writer {
     pub(crate) fn new(put: Put, fresh: FreshMemory) -> Self {
         let (contents, held, writes) = Default::default();
         Self { put: Arc::new(put), fresh, contents, held, writes, needless: false, failure: None }
+    }
+
+    /// The version that the object will have.
+    pub fn version(&self) -> Version {
+        self.put.version
     }
 
     /// Appends bytes. Pieces that are multiples of [`CHUNK_BYTES`] are sent without a copy.

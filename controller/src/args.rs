@@ -10,7 +10,7 @@ use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 use headrace::{Client, Config, Transport};
 
-use crate::{bench, bucket, drive, membership, objects, retention, token, transfer, units};
+use crate::{bench, bucket, drive, gateway, membership, objects, retention, token, transfer, units};
 
 /// Stores and fetches objects in Headrace, a cache on a cluster's NVMe drives.
 #[derive(Parser)]
@@ -67,6 +67,10 @@ pub enum Command {
     Etcd(membership::EtcdCommand),
     /// Measure gets and puts, in a temporary bucket
     Bench(bench::Bench),
+    /// Let S3 clients read from Headrace
+    S3Gateway(gateway::Gateway),
+    /// Print the keys with which your token reads through the S3 gateway
+    S3Credentials,
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }

@@ -4,6 +4,7 @@ mod args;
 mod bench;
 mod bucket;
 mod drive;
+mod gateway;
 mod interrupt;
 mod location;
 mod manifest;
@@ -93,6 +94,8 @@ async fn dispatch(Cli { connection, command, .. }: Cli, output: Output) -> Resul
         Command::Drive(command) => command.run(&client()?, output).await,
         Command::Etcd(command) => command.run(&client()?, output).await,
         Command::Bench(bench) => bench.run(&connection, output).await,
+        Command::S3Gateway(gateway) => gateway.run(&client()?, output).await,
+        Command::S3Credentials => gateway::print_credentials(&client()?, output).await,
         Command::Completions { shell } => {
             // The generator panics if it cannot write, as on a closed pipe.
             let mut script = Vec::new();

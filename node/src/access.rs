@@ -5,7 +5,7 @@ use std::{fs, io::Write, net::SocketAddr, sync::Arc};
 use anyhow::{Context, ensure};
 use headrace_proto::{
     Error, Kind, Result,
-    grpc::{EVERY_BUCKET, Right, hash_secret, new_secret},
+    grpc::{EVERY_BUCKET, Right, S3Credentials, hash_secret, new_secret},
 };
 
 use crate::{catalog::Catalog, node::Node};
@@ -54,6 +54,33 @@ impl Caller {
 }
 
 impl Node {
+    /// Derived with the node's own token, so that the catalog's hashes alone give no keys.
+    pub fn s3_credentials(&self, caller: &Caller) -> S3Credentials {
+        let catalog = self.cluster.catalog();
+        let scopes = catalog.buckets().map(|bucket| bucket.name.as_str()).chain([EVERY_BUCKET]);
+        let buckets = scopes.filter(|scope| caller.may(&catalog, scope, Right::Read)).map(Into::into).collect();
+        S3Credentials { access_key: self.access_key(caller), secret_key: self.derive("secret key", caller), buckets }
+    }
+
+    pub async fn holder_of(&self, access_key: &str) -> Result<Caller> {
+        let find = |catalog: &Catalog| {
+            let mut callers =
+                catalog.tokens().map(|token| Caller::Token(token.hash.as_str().into())).chain([Caller::Root]);
+            callers.find(|caller| self.access_key(caller) == access_key)
+        };
+        let found = find(&*self.cluster.catalog_with(|catalog| find(catalog).is_some()).await?);
+        found.ok_or_else(|| Error::invalid("no token has this access key; get one with `headrace s3-credentials`"))
+    }
+
+    fn access_key(&self, caller: &Caller) -> String {
+        format!("HR{}", self.derive("access key", caller)[..18].to_uppercase())
+    }
+
+    fn derive(&self, purpose: &str, caller: &Caller) -> String {
+        let token = if let Caller::Token(hash) = caller { hash } else { "" };
+        hash_secret(&format!("{purpose} {token} {}", self.root_token_hash))
+    }
+
     /// Ends once the caller's token has been revoked, with the error to tell it.
     pub async fn revoked(&self, caller: &Caller) -> Error {
         let mut catalogs = self.cluster.watch_catalog();

@@ -10,11 +10,8 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use arc_swap::ArcSwap;
 use clap::Args;
-use headrace::peer::tls::{Authorities, provider, read_certificates, server_name};
-use rustls::{
-    ServerConfig,
-    pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject},
-};
+use headrace::peer::tls::{Authorities, read_certificates, server_config, server_name};
+use rustls::pki_types::{CertificateDer, UnixTime};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use webpki::{EndEntityCert, KeyUsage};
@@ -61,14 +58,7 @@ impl TlsSettings {
         })?;
         let (name, expires) = describe(&chain[0]).with_context(|| format!("cannot use the certificate in {cert:?}"))?;
 
-        let secret = PrivateKeyDer::from_pem_file(key).map_err(|error| {
-            anyhow!("cannot read a private key from {key:?} ({error}); name an unencrypted PEM key")
-        })?;
-        let mut config = ServerConfig::builder_with_provider(provider())
-            .with_protocol_versions(&[&rustls::version::TLS13])?
-            .with_no_client_auth()
-            .with_single_cert(chain, secret)
-            .map_err(|error| anyhow!("the key in {key:?} does not go with the certificate in {cert:?}: {error}"))?;
+        let mut config = server_config(chain, cert, key)?;
         config.alpn_protocols = vec![b"h2".into()];
         // A resumed session would skip the check of the certificate.
         config.send_tls13_tickets = 0;

@@ -26,6 +26,12 @@ pub fn hash_secret(secret: &str) -> String {
     Sha256::digest(secret).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+impl S3Credentials {
+    pub fn may_read(&self, bucket: &str) -> bool {
+        self.buckets.iter().any(|readable| readable == bucket || readable == EVERY_BUCKET)
+    }
+}
+
 impl BucketInfo {
     pub fn bucket_id(&self) -> crate::BucketId {
         crate::BucketId(self.id)

@@ -5,6 +5,7 @@ mod crashes;
 mod damage;
 mod eviction;
 mod frames;
+mod object_store;
 mod resources;
 mod startup;
 mod telemetry;

@@ -22,8 +22,16 @@ use crate::{
 };
 
 /// The methods that any good token may call. They tell nothing about buckets that it has no right on.
-const FOR_ANY_TOKEN: [&str; 7] =
-    ["OpenSession", "ListNics", "ConnectRdma", "WatchMap", "ListBuckets", "GetNodeStatus", "ServerReflectionInfo"];
+const FOR_ANY_TOKEN: [&str; 8] = [
+    "GetOwnS3Credentials",
+    "OpenSession",
+    "ListNics",
+    "ConnectRdma",
+    "WatchMap",
+    "ListBuckets",
+    "GetNodeStatus",
+    "ServerReflectionInfo",
+];
 /// And those that the read right on a bucket adds.
 const FOR_READERS: [&str; 3] = ["GetBucket", "Lookup", "List"];
 

@@ -5,8 +5,8 @@ use std::path::Path;
 use headrace_proto::{
     BucketId, Error,
     grpc::{
-        BucketChange, BucketInfo, BucketList, BucketName, DrivePath, DriveRef, EVERY_BUCKET, Empty, NodeStatus, Right,
-        TokenInfo, TokenList, TokenName, admin_server::Admin,
+        AccessKey, BucketChange, BucketInfo, BucketList, BucketName, DrivePath, DriveRef, EVERY_BUCKET, Empty,
+        NodeStatus, Right, S3Credentials, TokenInfo, TokenList, TokenName, admin_server::Admin,
     },
 };
 use tonic::{Request, Response, Result};
@@ -84,6 +84,17 @@ impl Admin for Service {
         let TokenName { name } = self.open_as_admin(request).await?;
         self.0.cluster.update_catalog(|catalog| catalog.remove_token(&name)).await?;
         Ok(Empty {}.into())
+    }
+
+    async fn get_own_s3_credentials(&self, request: Request<Empty>) -> Result<Response<S3Credentials>> {
+        let (caller, _) = self.open(request).await?;
+        Ok(self.0.s3_credentials(&caller).into())
+    }
+
+    async fn get_s3_credentials(&self, request: Request<AccessKey>) -> Result<Response<S3Credentials>> {
+        let (caller, AccessKey { access_key }) = self.open(request).await?;
+        caller.require(&self.0.cluster.catalog(), EVERY_BUCKET, Right::Read)?;
+        Ok(self.0.s3_credentials(&self.0.holder_of(&access_key).await?).into())
     }
 
     async fn get_node_status(&self, request: Request<Empty>) -> Result<Response<NodeStatus>> {

@@ -1,0 +1,191 @@
+"""`headrace s3-gateway`, read by boto3 and rclone."""
+
+import contextlib
+import datetime
+import io
+import json
+import os
+import random
+import socket
+import subprocess
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import boto3
+import botocore.config
+import botocore.exceptions
+import pytest
+
+MIB = 1 << 20
+LARGE = random.Random(1).randbytes(21 * MIB + 3)
+ODD_KEYS = ["a b+c", "a%2Fb", "a/../b", "a//b", "line\nbreak", "x<y>&'\"", "é/日本"]
+
+
+def command(node, *words, token=None):
+    cli = Path(node.process.args[0]).with_name("headrace")
+    return [cli, "--endpoint", node.options["endpoint"], "--token", token or node.options["token"], *words]
+
+
+def keys_of(node, token=None):
+    printed = json.loads(subprocess.check_output(command(node, "s3-credentials", "--json", token=token)))
+    return printed["access_key_id"], printed["secret_access_key"]
+
+
+@contextlib.contextmanager
+def serving(node, *flags, token=None):
+    words = command(node, "s3-gateway", "--listen", "127.0.0.1:0", *flags, token=token)
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            process.address = process.stdout.readline().removeprefix("listening on ").strip()
+            assert process.address, "the gateway did not start"
+            yield process
+        finally:
+            process.kill()
+
+
+def connect(url, keys, **options):
+    config = botocore.config.Config(signature_version="s3v4", retries={"total_max_attempts": 1}, proxies={})
+    access, secret = keys
+    options |= {"aws_access_key_id": access, "aws_secret_access_key": secret, "region_name": "us-east-1"}
+    return boto3.client("s3", endpoint_url=url, config=config, **options)
+
+
+def refusal(call, **arguments):
+    with pytest.raises(botocore.exceptions.ClientError) as raised:
+        call(**arguments)
+    return raised.value.response["Error"]["Code"]
+
+
+@pytest.fixture(scope="module")
+def gateway(node):
+    with serving(node, token=node.client().create_token("gateway", {"*": "read"})) as process:
+        yield process
+
+
+@pytest.fixture(scope="module")
+def s3(node, gateway):
+    return connect(f"http://{gateway.address}", keys_of(node))
+
+
+def test_objects_and_ranges(s3, bucket):
+    bucket.put_many({"large": LARGE, "small": b"0123456789", "empty": b""})
+    at = {"Bucket": bucket.name}
+    downloaded = io.BytesIO()
+    s3.download_fileobj(bucket.name, "large", downloaded)
+    assert downloaded.getvalue() == LARGE
+    assert s3.get_object(Key="large", **at)["Body"].read() == LARGE
+    assert s3.get_object(Key="empty", **at)["Body"].read() == b""
+    assert s3.head_object(Key="large", **at)["ContentLength"] == len(LARGE)
+    for asked, content_range, body in [("2-4", "2-4", b"234"), ("7-", "7-9", b"789"), ("-2", "8-9", b"89")]:
+        got = s3.get_object(Key="small", Range=f"bytes={asked}", **at)
+        assert (got["ResponseMetadata"]["HTTPStatusCode"], got["ContentRange"]) == (206, f"bytes {content_range}/10")
+        assert got["Body"].read() == body
+    across = s3.get_object(Key="large", Range=f"bytes={4 * MIB - 1}-{99 * MIB}", **at)
+    assert across["Body"].read() == LARGE[4 * MIB - 1 :]
+    assert refusal(s3.get_object, Key="small", Range="bytes=10-", **at) == "InvalidRange"
+    assert refusal(s3.get_object, Key="empty", Range="bytes=-1", **at) == "InvalidRange"
+    assert refusal(s3.get_object, Key="absent", **at) == "NoSuchKey"
+    assert refusal(s3.get_object, Bucket="no", Key="small") == "NoSuchBucket"
+
+
+@pytest.mark.parametrize("method", ["get_object", "head_object"])
+def test_conditions(s3, bucket, method):
+    bucket.put("key", b"old")
+    call, at = getattr(s3, method), {"Bucket": bucket.name, "Key": "key"}
+    first = call(**at)
+    tag, modified = first["ETag"], first["LastModified"]
+    earlier = modified - datetime.timedelta(seconds=1)
+    assert call(IfMatch=tag, IfUnmodifiedSince=earlier, IfModifiedSince=earlier, **at)["ETag"] == tag
+    assert refusal(call, IfNoneMatch=tag, **at) == refusal(call, IfModifiedSince=modified, **at) == "304"
+    assert refusal(call, IfUnmodifiedSince=earlier, **at) in ("PreconditionFailed", "412")
+    bucket.put("key", b"new")
+    assert refusal(call, IfMatch=tag, **at) in ("PreconditionFailed", "412")
+    assert call(IfNoneMatch=tag, **at)["ETag"] != tag
+
+
+@pytest.mark.parametrize("method", ["list_objects_v2", "list_objects"])
+def test_odd_keys_stay_text_through_pages(s3, bucket, method):
+    bucket.put_many({key: key.encode() for key in ODD_KEYS})
+
+    def pages(**options):
+        return list(s3.get_paginator(method).paginate(Bucket=bucket.name, PaginationConfig={"PageSize": 2}, **options))
+
+    assert [entry["Key"] for page in pages() for entry in page["Contents"]] == ODD_KEYS
+    folders = [entry["Prefix"] for page in pages(Delimiter="/") for entry in page.get("CommonPrefixes", [])]
+    assert folders == ["a/", "é/"]
+    assert [entry["Key"] for page in pages(Prefix="a/") for entry in page["Contents"]] == ["a/../b", "a//b"]
+    for key in ODD_KEYS:
+        assert s3.get_object(Bucket=bucket.name, Key=key)["Body"].read() == key.encode()
+
+
+def test_writes_get_access_denied(s3, bucket):
+    bucket.put("key", b"kept")
+    at = {"Bucket": bucket.name, "Key": "key"}
+    assert refusal(s3.put_object, Body=b"new", **at) == "AccessDenied"
+    assert refusal(s3.delete_object, **at) == refusal(s3.create_multipart_upload, **at) == "AccessDenied"
+    assert refusal(s3.delete_bucket, Bucket=bucket.name) == "AccessDenied"
+    assert bucket.get("key") == b"kept"
+
+
+def test_keys_have_their_tokens_rights(node, gateway, client, bucket):
+    url, other = f"http://{gateway.address}", node.new_bucket()
+    bucket.put("key", b"value")
+    token = client.create_token("s3-reader", {bucket.name: "read"})
+    access, secret = keys_of(node, token)
+    s3, at = connect(url, (access, secret)), {"Bucket": bucket.name, "Key": "key"}
+    assert [listed["Name"] for listed in s3.list_buckets()["Buckets"]] == [bucket.name]
+    assert refusal(s3.get_object, Bucket=other, Key="key") == "AccessDenied"
+    assert refusal(s3.list_objects_v2, Bucket=other) == "AccessDenied"
+    assert refusal(connect(url, (access, "wrong")).get_object, **at) == "SignatureDoesNotMatch"
+    assert refusal(connect(url, ("wrong", secret)).get_object, **at) == "InvalidAccessKeyId"
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    assert direct.open(s3.generate_presigned_url("get_object", at)).read() == b"value"
+    with pytest.raises(urllib.error.HTTPError, match="403"):
+        direct.open(f"{url}/{bucket.name}/key")
+
+    started = subprocess.run(command(node, "s3-gateway", token=token), capture_output=True, text=True, check=False)
+    assert started.returncode == 2
+    assert "may read every bucket" in started.stderr
+    client.revoke_token("s3-reader")
+    time.sleep(1.1)
+    assert refusal(s3.get_object, **at) == "InvalidAccessKeyId"
+
+
+def test_rclone_copies_a_folder(node, gateway, bucket, tmp_path):
+    files = {"data/large": LARGE, "data/deep/a b&c": b"small", "data/empty": b""}
+    bucket.put_many(files)
+    access, secret = keys_of(node)
+    remote = ["--s3-provider=Other", f"--s3-endpoint=http://{gateway.address}", "--config=/dev/null"]
+    remote += [f"--s3-access-key-id={access}", f"--s3-secret-access-key={secret}"]
+    copy = ["rclone", "copy", *remote, f":s3:{bucket.name}", tmp_path]
+    subprocess.run(copy, env={"PATH": os.environ["PATH"]}, check=True)
+    assert {str(path.relative_to(tmp_path)): path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == files
+
+
+def test_a_download_is_streamed_and_a_stalled_one_holds_up_nobody(node, bucket):
+    bucket.put("huge", LARGE * 20)
+    with serving(node) as gateway:
+        s3, at = connect(f"http://{gateway.address}", keys_of(node)), {"Bucket": bucket.name, "Key": "huge"}
+        with contextlib.closing(s3.get_object(**at)["Body"]):
+            body = s3.get_object(**at)["Body"]
+            assert all(body.read(len(LARGE)) == LARGE for _ in range(20))
+        status = dict(line.split(":", 1) for line in Path(f"/proc/{gateway.pid}/status").read_text().splitlines())
+    assert int(status["VmHWM"].split()[0]) < 200 << 10
+
+
+def test_https_and_no_plain_http_off_loopback(node, bucket, tmp_path):
+    words = command(node, "s3-gateway", "--listen", "0.0.0.0:0")
+    assert "--trusted-network" in subprocess.run(words, capture_output=True, text=True, check=False).stderr
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        words = command(node, "s3-gateway", "--listen", f"127.0.0.1:{taken.getsockname()[1]}")
+        assert "--listen" in subprocess.run(words, capture_output=True, text=True, check=False).stderr
+
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    issue = "openssl req -x509 -nodes -newkey ed25519 -subj /CN=gateway -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*issue.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
+    bucket.put("key", b"value")
+    with serving(node, "--tls-cert", cert, "--tls-key", key) as gateway:
+        s3 = connect(f"https://{gateway.address}", keys_of(node), verify=str(cert))
+        assert s3.get_object(Bucket=bucket.name, Key="key")["Body"].read() == b"value"

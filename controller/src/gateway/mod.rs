@@ -1,0 +1,118 @@
+//! `headrace s3-gateway`, which lets S3 clients read from Headrace, and `headrace s3-credentials`.
+
+mod access;
+mod certificate;
+mod service;
+
+use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, builder::BoolishValueParser};
+use headrace::Client;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use s3s::service::{S3Service, S3ServiceBuilder};
+use serde_json::json;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpStream},
+    sync::Semaphore,
+};
+
+use self::{access::Keys, certificate::Certificate, service::Service};
+use crate::{
+    Outcome,
+    interrupt::interruptible,
+    output::{self, Output},
+};
+
+/// Further connections wait in the kernel's queue.
+const MAX_CONNECTIONS: usize = 4096;
+/// A client that sends no request, or takes no byte, for this long loses its connection and the memory behind it.
+const STALL: Duration = Duration::from_secs(30);
+
+#[derive(Args)]
+pub struct Gateway {
+    /// Where S3 clients connect. Port 0 picks a free one
+    #[arg(long, env = "HEADRACE_S3_LISTEN", value_name = "IP:PORT", default_value = "127.0.0.1:7480")]
+    listen: SocketAddr,
+    /// Serve HTTPS with this PEM certificate. It is read again whenever it changes
+    #[arg(long, env = "HEADRACE_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's private key, as PEM
+    #[arg(long, env = "HEADRACE_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// Allow plain HTTP off loopback
+    #[arg(long, env = "HEADRACE_TRUSTED_NETWORK", value_parser = BoolishValueParser::new())]
+    trusted_network: bool,
+}
+
+impl Gateway {
+    pub async fn run(self, client: &Client, output: Output) -> Result<Outcome> {
+        let certificate =
+            self.tls_cert.zip(self.tls_key).map(|(cert, key)| Certificate::load(cert, key)).transpose()?;
+        ensure!(
+            self.listen.ip().is_loopback() || certificate.is_some() || self.trusted_network,
+            "listening on {} would send objects over the network unencrypted; pass --tls-cert and --tls-key, or --trusted-network",
+            self.listen
+        );
+        let keys = Keys::new(client.clone()).await.context("the gateway needs a token that may read every bucket")?;
+        let mut builder = S3ServiceBuilder::new(Service::new(client.clone(), keys.clone()));
+        builder.set_auth(keys.clone());
+        builder.set_access(keys);
+        builder.set_validation(access::AnyName);
+
+        let listener = TcpListener::bind(self.listen).await;
+        let listener = listener.with_context(|| format!("cannot listen on {}; pick another --listen", self.listen))?;
+        output::print(&format!("listening on {}\n", listener.local_addr()?))?;
+        interruptible(accept(listener, builder.build(), certificate, output)).await
+    }
+}
+
+async fn accept(
+    listener: TcpListener,
+    service: S3Service,
+    mut certificate: Option<Certificate>,
+    output: Output,
+) -> Result<Outcome> {
+    let seats = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    loop {
+        let seat = seats.clone().acquire_owned().await?;
+        let socket = match listener.accept().await {
+            Ok((socket, _)) => socket,
+            Err(error) => {
+                output.warn(&format!("cannot accept a connection ({error}); if files have run out, raise `ulimit -n`"));
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            }
+        };
+        let (service, tls) = (service.clone(), certificate.as_mut().map(|certificate| certificate.acceptor(output)));
+        // Whatever ends a connection, its client sees it, and nothing is left to do here.
+        tokio::spawn(async move {
+            let _seat = seat;
+            tune(&socket)?;
+            match tls {
+                Some(tls) => converse(tokio::time::timeout(STALL, tls.accept(socket)).await??, service).await,
+                None => converse(socket, service).await,
+            }
+        });
+    }
+}
+
+fn tune(socket: &TcpStream) -> Result<()> {
+    headrace::peer::tune_tcp(socket)?;
+    Ok(rustix::net::sockopt::set_tcp_user_timeout(socket, STALL.as_millis() as u32)?)
+}
+
+async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, service: S3Service) -> Result<()> {
+    let mut http = http1::Builder::new();
+    Ok(http.timer(TokioTimer::new()).header_read_timeout(STALL).serve_connection(TokioIo::new(stream), service).await?)
+}
+
+pub async fn print_credentials(client: &Client, output: Output) -> Result<Outcome> {
+    let found = client.s3_credentials(None).await?;
+    let (id, secret) = (found.access_key, found.secret_key);
+    let text = || format!("export AWS_ACCESS_KEY_ID={id}\nexport AWS_SECRET_ACCESS_KEY={secret}\n");
+    output.show(&json!({ "access_key_id": id, "secret_access_key": secret }), text)?;
+    Ok(Outcome::Done)
+}
