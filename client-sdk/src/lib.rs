@@ -34,6 +34,7 @@ mod buffers;
 mod client;
 mod config;
 mod control;
+mod diagnosis;
 mod dial;
 mod drives;
 mod link;
@@ -69,8 +70,8 @@ pub use headrace_fabric::{Buffer, Pool, Region};
 pub use headrace_proto::{
     BLOCK_BYTES, CHUNK_BYTES, DriveId, Error, Head, Kind, MAX_KEY_BYTES, MAX_OBJECT_BYTES, NodeId, Result, Version,
     grpc::{
-        BucketChange, BucketInfo, BucketUsage, DriveStatus, MemberStatus, NicStatus, NodeStatus, Right, S3Credentials,
-        TokenInfo,
+        BucketChange, BucketInfo, BucketUsage, DriveStatus, Finding, MemberStatus, NicStatus, NodeStatus, Right,
+        S3Credentials, TokenInfo,
     },
     parse_size,
     placement::{Member, MemberState},

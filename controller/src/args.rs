@@ -10,7 +10,7 @@ use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 use headrace::{Client, Config, Transport};
 
-use crate::{bench, bucket, drive, gateway, membership, objects, retention, token, transfer, units};
+use crate::{bench, bucket, drive, gateway, membership, objects, retention, token, top, transfer, units};
 
 /// Stores and fetches objects in Headrace, a cache on a cluster's NVMe drives.
 #[derive(Parser)]
@@ -56,6 +56,10 @@ pub enum Command {
     Token(token::Command),
     /// Show each node's state, drives, transport and warnings
     Status,
+    /// Watch nodes, drives and buckets live
+    Top(top::Top),
+    /// Check each node's machine, and make a real transfer to it on each transport
+    Doctor,
     /// List, drain and forget a cluster's nodes
     #[command(subcommand)]
     Node(membership::NodeCommand),

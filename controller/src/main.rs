@@ -3,6 +3,7 @@
 mod args;
 mod bench;
 mod bucket;
+mod doctor;
 mod drive;
 mod gateway;
 mod interrupt;
@@ -16,6 +17,7 @@ mod status;
 mod table;
 mod tally;
 mod token;
+mod top;
 mod transfer;
 mod units;
 
@@ -90,6 +92,8 @@ async fn dispatch(Cli { connection, command, .. }: Cli, output: Output) -> Resul
         Command::Bucket(command) => command.run(&client()?, output).await,
         Command::Token(command) => command.run(&client()?, output).await,
         Command::Status => status::run(&client()?, output).await,
+        Command::Top(top) => top.run(&client()?).await,
+        Command::Doctor => doctor::run(&client()?, output).await,
         Command::Node(command) => command.run(&client()?, output).await,
         Command::Drive(command) => command.run(&client()?, output).await,
         Command::Etcd(command) => command.run(&client()?, output).await,

@@ -7,6 +7,7 @@ mod catalog;
 mod cluster;
 mod control;
 mod data;
+mod diagnosis;
 mod lobby;
 mod node;
 mod objects;

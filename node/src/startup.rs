@@ -58,7 +58,7 @@ pub async fn run(settings: Settings) -> Result<()> {
     tokio::spawn(data::accept(node.clone(), data_listeners));
     tokio::spawn(cluster::move_data(node.clone()));
     tokio::spawn(sweeper::run(node.clone(), to_retire, settings.abandon_after.into()));
-    node.machine.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    node.machine.warnings().for_each(|warning| tracing::warn!("{warning}"));
     let status = node.status(&access::Caller::Root);
     tracing::info!(node = %node.id, %address, %metrics, workers = status.workers, pages = status.pages, drives = status.drives.len(), "serving");
     // Nobody need be reading standard output.
@@ -104,8 +104,7 @@ async fn build(settings: &Settings, retired: Retired, address: SocketAddr, sessi
     // Before the rings: if locked memory is enough for only one of the two, RDMA saves more.
     rdma.attach(&arena, &cores)?;
     let workers = Workers::start(&cores, arena.addresses())?;
-    let mut machine = Machine::new(&arena, &workers);
-    machine.warnings.extend(rdma.warning.take());
+    let machine = Machine::new(&arena, &workers, rdma.warning.take());
     let cluster = applicant.as_ref().map_or_else(ClusterId::random, Applicant::cluster);
     let mut config =
         headrace_store::Config::new(&settings.data_dir, drives, Identity { cluster, node: NodeId::random() });

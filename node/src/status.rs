@@ -4,47 +4,30 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytesize::ByteSize;
 use headrace_fabric::{Pages, Region};
-use headrace_proto::grpc::{BucketUsage, DriveStatus, NodeStatus, Right};
+use headrace_proto::grpc::{BucketUsage, DriveStatus, Finding, NodeStatus, Right};
 use headrace_ring::Workers;
 use headrace_store::{DriveState, DriveStats};
-use rustix::{
-    process::{Resource, getrlimit},
-    time::{ClockId, clock_gettime},
-};
+use rustix::time::{ClockId, clock_gettime};
 
-use crate::{access::Caller, node::Node, tls::Tls};
-
-/// Below this share of huge pages, reads cost noticeably more.
-const ENOUGH_HUGE_PERCENT: u8 = 90;
+use crate::{access::Caller, diagnosis, node::Node, tls::Tls};
 
 /// What the node got from the machine at start.
 pub struct Machine {
     arena_bytes: u64,
     pages: Pages,
-    pub warnings: Vec<String>,
+    pub findings: Vec<Finding>,
 }
 
 impl Machine {
-    pub fn new(arena: &Region, workers: &Workers) -> Self {
+    pub fn new(arena: &Region, workers: &Workers, rdma_warning: Option<String>) -> Self {
         let (arena_size, pages) = (ByteSize(arena.addresses().len() as u64), arena.pages());
-        let mut warnings = Vec::new();
-        if matches!(pages, Pages::Small | Pages::Transparent { percent: ..ENOUGH_HUGE_PERCENT }) {
-            warnings.push(format!(
-                "the arena is on {pages}, so each read costs about twice the CPU; reserve huge pages with \
-                 `sysctl vm.nr_hugepages={}`, or allow transparent ones",
-                arena_size.as_u64().div_ceil(2 << 20)
-            ));
-        }
-        if let Some(error) = workers.unregistered() {
-            let limit =
-                getrlimit(Resource::Memlock).current.map_or("unlimited".into(), |bytes| ByteSize(bytes).to_string());
-            warnings.push(format!(
-                "the locked-memory limit is {limit}, so {arena_size} of buffers stay unregistered ({error}) and each \
-                 read pins its pages, which costs up to twice the CPU; raise it with `ulimit -l unlimited`, \
-                 LimitMEMLOCK=infinity or CAP_IPC_LOCK, or lower --memory"
-            ));
-        }
-        Self { arena_bytes: arena_size.as_u64(), pages, warnings }
+        let mut findings = vec![diagnosis::memlock(workers, arena_size), diagnosis::pages(pages, arena_size)];
+        findings.extend(rdma_warning.map(|warning| Finding::problem("NICs", warning)));
+        Self { arena_bytes: arena_size.as_u64(), pages, findings }
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = &String> {
+        self.findings.iter().filter(|finding| finding.is_problem).map(|finding| &finding.detail)
     }
 }
 
@@ -76,7 +59,7 @@ impl Node {
             checksum_failures: stats.checksum_failures,
             drives: stats.drives.iter().map(drive_status).collect(),
             buckets: buckets.collect(),
-            warnings: self.machine.warnings.clone(),
+            warnings: self.machine.warnings().cloned().collect(),
             member: self.cluster.status(),
             certificate_expires_ms: self.tls.as_ref().map(Tls::expires_ms),
             nics: self.rdma.status(),
@@ -103,5 +86,6 @@ fn drive_status(drive: &DriveStats) -> DriveStatus {
         read_bytes: drive.reads.bytes,
         writes: drive.writes.count,
         written_bytes: drive.writes.bytes,
+        latency_sum_us: (drive.reads.latency_sum + drive.writes.latency_sum).as_micros() as u64,
     }
 }

@@ -26,6 +26,16 @@ pub fn hash_secret(secret: &str) -> String {
     Sha256::digest(secret).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+impl Finding {
+    pub fn fine(check: &str, detail: impl Into<String>) -> Self {
+        Self { check: check.into(), is_problem: false, detail: detail.into() }
+    }
+
+    pub fn problem(check: &str, detail: impl Into<String>) -> Self {
+        Self { is_problem: true, ..Self::fine(check, detail) }
+    }
+}
+
 impl S3Credentials {
     pub fn may_read(&self, bucket: &str) -> bool {
         self.buckets.iter().any(|readable| readable == bucket || readable == EVERY_BUCKET)

@@ -18,7 +18,7 @@ pub use device_queue::{Endpoint, Events, PeerAccess};
 pub use error::Error;
 pub use gid::{Gid, pair_up, share_subnet};
 pub(crate) use memory::Registrations;
-pub use nic::{Counters, Nic, Options};
+pub use nic::{Counters, Nic, Options, Path};
 pub use queue_pair::QueuePair;
 
 /// A range of one side's registered memory, as the other side names it.

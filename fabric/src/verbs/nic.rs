@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
+use sideway::ibverbs::address::GidType;
 use sideway::ibverbs::device::{DeviceInfo, DeviceList, TransportType};
 use sideway::ibverbs::device_context::{DeviceAttr, DeviceContext, PortAttr, PortState};
 use sideway::ibverbs::protection_domain::ProtectionDomain;
@@ -50,6 +51,12 @@ pub struct Nic {
     pub(super) registered: Arc<memory::Table>,
     pub(super) domain: ProcessBound<Arc<ProtectionDomain>>,
     pub(super) context: ProcessBound<Arc<DeviceContext>>,
+}
+
+pub struct Path {
+    pub gid: Gid,
+    pub is_routable: bool,
+    pub mtu_bytes: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -144,6 +151,16 @@ impl Nic {
     /// The address that a queue pair made now would use to reach `near`, an address of this host or of the peer.
     pub fn gid(&self, near: IpAddr) -> Result<Gid, Error> {
         Ok(self.route(near)?.1.gid)
+    }
+
+    /// What a queue pair made now would use to reach `near`.
+    pub fn path(&self, near: IpAddr) -> Result<Path, Error> {
+        let (port, entry) = self.route(near)?;
+        Ok(Path {
+            gid: entry.gid,
+            is_routable: entry.kind != GidType::RoceV1,
+            mtu_bytes: 128 << port.active_mtu() as u32,
+        })
     }
 
     /// Asks the device each time, because links and GID tables change while a process runs.

@@ -2,10 +2,12 @@
 
 mod bench;
 mod cluster;
+mod doctor;
 mod drives;
 mod folders;
 mod objects;
 mod output_files;
+mod top;
 mod usage;
 
 use std::{fs, path::Path};

@@ -5,8 +5,8 @@ use std::path::Path;
 use headrace_proto::{
     BucketId, Error,
     grpc::{
-        AccessKey, BucketChange, BucketInfo, BucketList, BucketName, DrivePath, DriveRef, EVERY_BUCKET, Empty,
-        NodeStatus, Right, S3Credentials, TokenInfo, TokenList, TokenName, admin_server::Admin,
+        AccessKey, BucketChange, BucketInfo, BucketList, BucketName, Diagnosis, DrivePath, DriveRef, EVERY_BUCKET,
+        Empty, NodeStatus, Right, S3Credentials, TokenInfo, TokenList, TokenName, admin_server::Admin,
     },
 };
 use tonic::{Request, Response, Result};
@@ -95,6 +95,12 @@ impl Admin for Service {
         let (caller, AccessKey { access_key }) = self.open(request).await?;
         caller.require(&self.0.cluster.catalog(), EVERY_BUCKET, Right::Read)?;
         Ok(self.0.s3_credentials(&self.0.holder_of(&access_key).await?).into())
+    }
+
+    async fn diagnose(&self, request: Request<Empty>) -> Result<Response<Diagnosis>> {
+        let (node, dialled) = (self.0.clone(), super::dialled(&request));
+        self.open_as_admin(request).await?;
+        Ok(Diagnosis { findings: blocking(&self.0.store, move |_| Ok(node.diagnose(dialled))).await? }.into())
     }
 
     async fn get_node_status(&self, request: Request<Empty>) -> Result<Response<NodeStatus>> {

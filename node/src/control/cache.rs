@@ -1,7 +1,5 @@
 //! The service that every client uses: sessions, the map, lookups and listing.
 
-use std::net::Ipv4Addr;
-
 use futures::{StreamExt, future::join_all, stream::BoxStream};
 use headrace_proto::{
     BucketId, Error, PROTOCOL_VERSION, check_key,
@@ -31,7 +29,7 @@ impl Cache for Service {
     }
 
     async fn list_nics(&self, request: Request<ListNicsRequest>) -> Result<Response<NicOffer>> {
-        let dialled = request.local_addr().map_or(Ipv4Addr::UNSPECIFIED.into(), |address| address.ip());
+        let dialled = super::dialled(&request);
         let (_, ListNicsRequest { protocol_version }) = self.open(request).await?;
         check_protocol(protocol_version)?;
         Ok(self.0.offer_nics(dialled).into())

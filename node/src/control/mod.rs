@@ -54,3 +54,8 @@ impl Service {
         Ok((caller, request.into_inner()))
     }
 }
+
+/// The address at which the client reached this node.
+fn dialled<T>(request: &Request<T>) -> std::net::IpAddr {
+    request.local_addr().map_or(std::net::Ipv4Addr::UNSPECIFIED.into(), |address| address.ip())
+}

@@ -18,12 +18,12 @@ use clap::{Args, builder::BoolishValueParser};
 use headrace::peer::framed::{self, Framed, unavailable};
 use headrace_fabric::{
     Region,
-    verbs::{self, Gid, Nic, Options, PeerAccess, QueuePair},
+    verbs::{self, Gid, Nic, Options, Path, PeerAccess, QueuePair},
 };
 use headrace_proto::{
     Error, Result,
     connection::WINDOW,
-    grpc::{ConnectRdmaRequest, EVERY_BUCKET, NicOffer, NicStatus, RdmaLink, Right},
+    grpc::{ConnectRdmaRequest, EVERY_BUCKET, Finding, NicOffer, NicStatus, RdmaLink, Right},
 };
 use tokio::sync::mpsc;
 
@@ -124,6 +124,36 @@ impl Rdma {
         }
         self.refusal = self.ports.is_empty().then(|| error.to_string());
         Ok(())
+    }
+
+    pub fn diagnose(&self, dialled: IpAddr) -> Vec<Finding> {
+        const CHECK: &str = "GID and MTU";
+        let examine = |Port { nic, .. }: &Port| match nic.path(dialled) {
+            Err(error) => Finding::problem(CHECK, format!("{error}; until then its clients get TCP")),
+            Ok(Path { is_routable: false, gid, .. }) => Finding::problem(
+                CHECK,
+                format!(
+                    "{} has only RoCE v1 ({gid}), which no router forwards; give it an IP address and enable RoCE v2",
+                    nic.name()
+                ),
+            ),
+            Ok(Path { mtu_bytes: mtu_bytes @ ..4096, .. }) => Finding::problem(
+                CHECK,
+                format!(
+                    "{} sends packets of {mtu_bytes} bytes, whose headers cost up to 7% of the link; set the MTU of its interface and switches to 4200 or more",
+                    nic.name()
+                ),
+            ),
+            Ok(Path { gid, mtu_bytes, .. }) => {
+                Finding::fine(CHECK, format!("{} is at {gid}, with an MTU of {mtu_bytes}", nic.name()))
+            }
+        };
+        let unused = self.refusal.iter().filter(|_| self.ports.is_empty());
+        self.ports
+            .iter()
+            .map(examine)
+            .chain(unused.map(|why| Finding::fine(CHECK, format!("no RDMA NIC is in use: {why}"))))
+            .collect()
     }
 
     pub fn status(&self) -> Vec<NicStatus> {
