@@ -164,12 +164,13 @@ impl Bucket {
 
     /// Returns the version that was stored, if any.
     pub(crate) async fn put_version(&self, key: &str, bytes: Source, options: PutOptions) -> Result<Option<Version>> {
-        let put = async { with_info!(self, |info| {
-            let put = Put::start(self, &info, key, options).await?;
-            put.write_all(bytes.clone()).await.map(|stored| stored.then_some(put.version))
-        })
-};
- self.span("put").run(put).await
+        let put = async {
+            with_info!(self, |info| {
+                let put = Put::start(self, &info, key, options).await?;
+                put.write_all(bytes.clone()).await.map(|stored| stored.then_some(put.version))
+            })
+        };
+        self.span("put").run(put).await
     }
 
     /// [`Self::put_with`] for memory that the caller wants back.

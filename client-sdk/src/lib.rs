@@ -48,13 +48,13 @@ pub mod peer;
 mod read;
 mod retention;
 mod route;
+#[cfg(feature = "object-store")]
+pub mod store;
 #[cfg(feature = "opentelemetry")]
 pub mod telemetry;
 #[cfg(not(feature = "opentelemetry"))]
 #[path = "telemetry/absent.rs"]
 mod telemetry;
-#[cfg(feature = "object-store")]
-pub mod store;
 mod tls;
 mod view;
 mod write;
