@@ -9,7 +9,9 @@ from pathlib import Path
 
 import drive_gets
 import files
+import gateway
 import hit_rates
+import peers
 import python_overhead
 import read_through
 import telemetry
@@ -21,7 +23,9 @@ from rounds import Setup
 BENCHMARKS = {
     "drive-gets": drive_gets,
     "files": files,
+    "gateway": gateway,
     "hit-rates": hit_rates,
+    "peers": peers,
     "python": python_overhead,
     "read-through": read_through,
     "telemetry": telemetry,
