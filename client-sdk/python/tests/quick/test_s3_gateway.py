@@ -161,7 +161,9 @@ def test_rclone_copies_a_folder(node, gateway, bucket, tmp_path):
     remote += [f"--s3-access-key-id={access}", f"--s3-secret-access-key={secret}"]
     copy = ["rclone", "copy", *remote, f":s3:{bucket.name}", tmp_path]
     subprocess.run(copy, env={"PATH": os.environ["PATH"]}, check=True)
-    assert {str(path.relative_to(tmp_path)): path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == files
+    assert {
+        str(path.relative_to(tmp_path)): path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()
+    } == files
 
 
 def test_a_download_is_streamed_and_a_stalled_one_holds_up_nobody(node, bucket):
