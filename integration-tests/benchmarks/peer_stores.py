@@ -11,13 +11,13 @@ from typing import Any, Protocol
 
 import mooncake
 import numpy as np
+from lone_node import start_node
 from mooncake.store import MooncakeDistributedStore
+from processes import LOOPBACK, BenchmarkError, Words, free_port, server
+from rounds import GIB, MIB, Setup
 from valkey import Valkey
 
 import headrace
-from lone_node import start_node
-from processes import LOOPBACK, BenchmarkError, Words, free_port, server
-from rounds import GIB, MIB, Setup
 
 MEMORY_BYTES = 2 * GIB
 PAYLOAD = os.urandom(32 * MIB)
