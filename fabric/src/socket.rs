@@ -7,6 +7,8 @@ use rustix::net::{SocketAddrAny, getpeername, getsockname, sockopt};
 /// Room for several chunks, as far as `net.core.wmem_max` allows. TCP finds its own size, but a Unix socket does not.
 const LOCAL_BUFFER_BYTES: usize = 4 << 20;
 
+const SAME_HOST_BUFFER_BYTES: usize = 512 << 10;
+
 /// Prepares a connected data-plane socket. Returns whether its other end is on this host.
 pub fn tune_tcp(socket: impl AsFd) -> io::Result<bool> {
     sockopt::set_tcp_nodelay(&socket, true)?;
@@ -18,6 +20,8 @@ pub fn tune_tcp(socket: impl AsFd) -> io::Result<bool> {
     if same_host {
         // There is no network to be careful with, and where BBR is the default its pacing halves the rate.
         let _ = sockopt::set_tcp_congestion(&socket, "reno");
+        // Nor is there a delay to cover: what the kernel would queue beyond this only falls out of the CPU's caches.
+        sockopt::set_socket_send_buffer_size(&socket, SAME_HOST_BUFFER_BYTES)?;
     }
     Ok(same_host)
 }

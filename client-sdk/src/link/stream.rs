@@ -7,6 +7,7 @@ use std::{
     ops::Range,
     pin::Pin,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use headrace_proto::{
@@ -35,6 +36,8 @@ const FRAME_READ_BYTES: usize = 8 << 10;
 /// Calls wait unsent beyond this, where they are cheap to cancel and safe to send elsewhere.
 const OUTBOX_BYTES: usize = 1 << 20;
 const MAX_VECTORS: usize = 512;
+/// Waking a sleeping core costs tens of microseconds, so a link polls while replies keep arriving this closely.
+const POLL_FOR: Duration = Duration::from_micros(50);
 
 /// Says hello on a new stream, and starts its driver.
 pub(crate) fn start<S>(stream: S, session: &Session, fresh: FreshMemory, sharing: Option<Sharing>) -> Result<Link>
@@ -45,7 +48,7 @@ where
     let mut outbox = Outbox::default();
     outbox.push(&Frame::Hello { version: PROTOCOL_VERSION, ticket: session.ticket.parse()? }, 0, &Body::None);
     let inbox = Inbox { decoder: Decoder::default(), arriving: None, expects_large: false, fresh };
-    tokio::spawn(Driver { stream, calls, outbox, inbox, sharing, staging: vec![0; STAGING_BYTES] }.run());
+    tokio::spawn(Driver { stream, calls, outbox, inbox, sharing, staging: vec![0; STAGING_BYTES], polls: false }.run());
     Ok(link)
 }
 
@@ -56,6 +59,8 @@ struct Driver<S> {
     inbox: Inbox,
     sharing: Option<Sharing>,
     staging: Vec<u8>,
+    /// Whether the node has been answering quickly enough to poll for.
+    polls: bool,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Driver<S> {
@@ -80,7 +85,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Driver<S> {
                 .for_each(|sharing| sharing.release(|frame| self.outbox.push(&frame, 0, &Body::None)));
             return Poll::Ready(Ok(()));
         }
+        let waited = self.calls.connection.expects_reply().then(|| now - self.calls.last_heard);
         let more_to_read = self.receive(context, now)?.is_ready();
+        if let Some(waited) = waited.filter(|_| self.calls.last_heard == now) {
+            // A sleep includes the time to wake, which polling would have saved.
+            self.polls = waited < 2 * POLL_FOR;
+        }
         for (id, call) in self.calls.poll(context, now)? {
             id.inspect(|&id| self.outbox.detach(id));
             call.time_out();
@@ -91,7 +101,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Driver<S> {
             return Poll::Ready(Err(error.into()));
         }
         self.calls.arm_timer(context);
-        if more_to_read { Poll::Ready(Ok(())) } else { Poll::Pending }
+        let polls = self.polls && self.calls.connection.expects_reply() && now - self.calls.last_heard < POLL_FOR;
+        if polls && !more_to_read {
+            // A node on this host may need this very core.
+            std::thread::yield_now();
+        }
+        if more_to_read || polls { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
 
     /// Reads until the socket is empty, or until a caller has enough to verify while it is still in the cache.
