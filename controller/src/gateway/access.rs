@@ -7,7 +7,6 @@ use std::{
 };
 
 use headrace::{Client, Kind, S3Credentials};
-use hyper::Method;
 use parking_lot::Mutex;
 use s3s::{
     S3Result,
@@ -77,9 +76,6 @@ impl S3Auth for Keys {
 impl S3Access for Keys {
     async fn check(&self, request: &mut S3AccessContext<'_>) -> S3Result<()> {
         let credentials = self.of(request.credentials()).await?;
-        if ![Method::GET, Method::HEAD].contains(request.method()) {
-            return Err(s3_error!(AccessDenied, "This gateway is read-only; write with Headrace's CLI or SDK"));
-        }
         match request.s3_path().get_bucket_name() {
             Some(bucket) if !credentials.may_read(bucket) => {
                 Err(s3_error!(AccessDenied, "The token lacks the read right on this bucket"))

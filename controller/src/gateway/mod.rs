@@ -9,9 +9,12 @@ use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, builder::BoolishValueParser};
 use headrace::Client;
-use hyper::server::conn::http1;
+use hyper::{Method, Request, body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use s3s::service::{S3Service, S3ServiceBuilder};
+use s3s::{
+    s3_error,
+    service::{S3Service, S3ServiceBuilder},
+};
 use serde_json::json;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -105,6 +108,17 @@ fn tune(socket: &TcpStream) -> Result<()> {
 }
 
 async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, service: S3Service) -> Result<()> {
+    // Refused here, because s3s reads a form upload into memory before it checks who sent it.
+    let service = service_fn(|request: Request<Incoming>| {
+        let service = service.clone();
+        async move {
+            if [Method::GET, Method::HEAD].contains(request.method()) {
+                return service.call(request.map(Into::into)).await;
+            }
+            let refusal = s3_error!(AccessDenied, "This gateway is read-only; write with Headrace's CLI or SDK");
+            Ok(refusal.to_http_response().expect("a fixed error always encodes"))
+        }
+    });
     let mut http = http1::Builder::new();
     Ok(http.timer(TokioTimer::new()).header_read_timeout(STALL).serve_connection(TokioIo::new(stream), service).await?)
 }

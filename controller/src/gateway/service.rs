@@ -6,12 +6,12 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use futures::StreamExt;
-use headrace::{CHUNK_BYTES, Client, Entry, Head, Kind, ListOptions};
+use futures::{StreamExt, TryStreamExt};
+use headrace::{Bytes, CHUNK_BYTES, Client, Entry, Head, Kind, ListOptions};
 use hyper::StatusCode;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use s3s::{S3, S3Error, S3ErrorCode, S3Request, S3Response, S3Result, dto::*, s3_error};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::access::Keys;
 
@@ -26,6 +26,18 @@ pub struct Service {
     client: Client,
     keys: Keys,
     memory: Arc<Semaphore>,
+}
+
+/// A piece of a download. It outlives the body's stream if the client is slow, and counts until it has been sent.
+struct Counted {
+    bytes: Bytes,
+    _memory: Arc<OwnedSemaphorePermit>,
+}
+
+impl AsRef<[u8]> for Counted {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
 }
 
 /// The conditions and the range of a GET or HEAD.
@@ -161,7 +173,9 @@ impl S3 for Service {
         // The first piece comes before the status, which can then still say that the object has been evicted.
         let mut pieces = object.stream(bytes.clone());
         let first = pieces.next().await.transpose().map_err(to_s3)?;
-        let body = futures::stream::iter(first.map(Ok)).chain(pieces).inspect(move |_| _ = &memory);
+        let memory = Arc::new(memory);
+        let counted = move |bytes| Bytes::from_owner(Counted { bytes, _memory: memory.clone() });
+        let body = futures::stream::iter(first.map(Ok)).chain(pieces).map_ok(counted);
         let body = Some(StreamingBlob::wrap(sync_wrapper::SyncStream::new(body)));
         Ok(S3Response::new(GetObjectOutput { body, ..described!(GetObjectOutput, object.head(), bytes, wanted) }))
     }

@@ -129,6 +129,14 @@ def test_writes_get_access_denied(s3, bucket):
     assert bucket.get("key") == b"kept"
 
 
+def test_a_form_upload_is_refused_before_its_body_is_read(gateway):
+    host, port = gateway.address.split(":")
+    head = f"POST /b HTTP/1.1\r\nHost: {host}\r\nContent-Type: multipart/form-data; boundary=b\r\n"
+    with socket.create_connection((host, int(port)), timeout=20) as connection:
+        connection.sendall(f"{head}Content-Length: {1 << 30}\r\n\r\n".encode())
+        assert connection.recv(100).startswith(b"HTTP/1.1 403")
+
+
 def test_keys_have_their_tokens_rights(node, gateway, client, bucket):
     url, other = f"http://{gateway.address}", node.new_bucket()
     bucket.put("key", b"value")
