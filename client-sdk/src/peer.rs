@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use futures::future::join_all;
 use headrace_proto::{
-    BLOCKS_PER_CHUNK, ChunkId, Error, Kind, NodeId, Result, Version, checksum,
+    BLOCKS_PER_CHUNK, ChunkId, Error, Head, Kind, NodeId, Result, Version, checksum,
     frame::{Operation, PEER_EPOCH, Reply, Request},
     grpc::BucketInfo,
 };
@@ -17,6 +17,7 @@ use crate::{
     Client,
     bucket::freeze,
     link::Body,
+    lookup::lookup,
     read::{Reader, probe},
 };
 
@@ -87,6 +88,21 @@ impl Peers {
             return Ok(false);
         }
         held.into_iter().chain(owned).try_fold(true, |lost, found| found.map(|_| lost))
+    }
+
+    /// The heads of `keys`. Unlike a reader's miss in an immutable bucket, a miss here is never a stand-in's word alone.
+    pub async fn heads(&self, bucket: &BucketInfo, keys: &[&str]) -> Vec<Result<Option<Head>>> {
+        let handle = &self.0.bucket(&bucket.name);
+        let mut heads = lookup(handle, &BucketInfo { immutable: false, ..bucket.clone() }, keys).await;
+        if bucket.immutable && heads.contains(&Ok(None)) {
+            let anywhere = lookup(handle, bucket, keys).await;
+            heads
+                .iter_mut()
+                .zip(anywhere)
+                .filter(|(head, _)| **head == Ok(None))
+                .for_each(|(head, found)| *head = found);
+        }
+        heads
     }
 
     /// Tells the owners of a chunk that its version has been replaced. Those that miss it find out by themselves.

@@ -69,8 +69,10 @@ impl Reader<'_> {
                 *target = Some(self.bucket.client().shared().fresh.take(len)?.into());
             }
             let buffers = target.as_mut().expect("given or just made");
-            let Some(index) = Box::pin(self.read_range(&head, range, buffers)).await? else { return Ok(Some(len)) };
-            target.take_if(|_| !given);
+            let gone = Box::pin(self.read_range(&head, range, buffers)).await;
+            // Memory that was made for this version must not serve another, here or in a caller that tries again.
+            target.take_if(|_| !given && gone != Ok(None));
+            let Some(index) = gone? else { return Ok(Some(len)) };
             tries = if incomplete.is_some_and(|(version, _)| version == head.version) { tries + 1 } else { 1 };
             incomplete = Some((head.version, index));
             if self.info.origin.is_some() {

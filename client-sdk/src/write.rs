@@ -18,7 +18,6 @@ use crate::{
     link::Body,
     lookup::lookup,
     node::Node,
-    read::probe,
     route::{Failure, Search, Step, is_passing},
 };
 
@@ -263,21 +262,24 @@ impl Put {
         }
     }
 
-    /// Fails if a chunk that was written is no longer where readers will look.
+    /// Fails if a chunk that was written is no longer where readers will look. Nodes that took this put for dead keep
+    /// their copies again.
     async fn check_chunk(&self, index: u32) -> Result<()> {
         let chunk = self.chunk_id(index);
         let mut step = self.bucket.step().await?;
         loop {
             let mut search = Search::chunk(&step.view, &self.info, chunk.partition(), None);
+            let mut found = false;
             while let Some(member) = search.next(&step.view) {
                 let node = step.view.node(member);
-                match probe(&step.view, node, chunk, false, step.deadline).await {
-                    Ok(true) => return Ok(()),
+                match self.send(&step, node, Operation::Keep { version: self.version, index }, None).await {
+                    Ok(true) => found = true,
                     Ok(false) => search.missed(),
-                    Err(error) => search.failed(node, error),
+                    Err(failure) => search.failed(node, failure.error),
                 }
             }
             match search.conclude() {
+                _ if found => return Ok(()),
                 Ok(()) => {
                     return Err(Error::unavailable(
                         "part of the object was evicted or moved while it was written; put it again, or add capacity",

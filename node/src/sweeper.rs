@@ -110,25 +110,24 @@ async fn judge(node: &Node, versions: &[&[LocalChunk]], patience: Duration) -> R
     versions.iter().for_each(|&chunks| by_bucket.entry(chunks[0].id.bucket).or_default().push(chunks));
     for (id, versions) in by_bucket {
         // Looking up a read-through key would cost a call to its origin.
-        let name = node
-            .cluster
-            .catalog()
-            .bucket(id)
-            .ok()
-            .filter(|bucket| bucket.origin.is_none())
-            .map(|bucket| bucket.name.clone());
-        let Some(name) = name else { continue };
-        let keys: Vec<_> = versions.iter().map(|chunks| &chunks[0].id.key).collect();
-        for (chunks, head) in versions.iter().zip(node.peers.0.bucket(&name).stat_many(&keys).await) {
+        let bucket = node.cluster.catalog().bucket(id).ok().filter(|bucket| bucket.origin.is_none()).cloned();
+        let Some(bucket) = bucket else { continue };
+        let keys: Vec<_> = versions.iter().map(|chunks| chunks[0].id.key.as_str()).collect();
+        for (chunks, head) in versions.iter().zip(node.peers.heads(&bucket, &keys).await) {
             let quiet =
                 chunks.iter().all(|chunk| unix_ms().saturating_sub(chunk.written_ms) > patience.as_millis() as u64);
-            let dead = match head {
-                Ok(Some(head)) if head.version == chunks[0].id.version => false,
-                Ok(_) if quiet => true,
+            let state = match head {
+                Ok(Some(head)) if head.version == chunks[0].id.version => {
+                    if head.pinned {
+                        ChunkState::Pinned
+                    } else {
+                        ChunkState::Live
+                    }
+                }
+                Ok(_) if quiet => ChunkState::Dead,
                 _ => continue,
             };
-            let state = if dead { ChunkState::Dead } else { ChunkState::Live };
-            let wrong = chunks.iter().filter(|chunk| (chunk.state == ChunkState::Dead) != dead);
+            let wrong = chunks.iter().filter(|chunk| (chunk.state == ChunkState::Dead) != (state == ChunkState::Dead));
             futures::future::try_join_all(wrong.map(|chunk| node.store.set_chunk_state(chunk.id.id(), state))).await?;
         }
     }

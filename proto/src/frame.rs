@@ -110,6 +110,8 @@ pub enum Operation {
     Hold { version: Version, index: u32, pin: bool },
     /// Pins the head, if it still has this version.
     Pin { version: Version },
+    /// Tells a node that the put of a chunk is still alive. The change that it reports is that it holds the chunk.
+    Keep { version: Version, index: u32 },
 }
 
 impl Operation {

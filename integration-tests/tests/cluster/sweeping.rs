@@ -1,6 +1,6 @@
 //! Heads and chunks that lie on different nodes stay in step.
 
-use headrace::{Bucket, CHUNK_BYTES, PutOptions};
+use headrace::{Bucket, BucketInfo, CHUNK_BYTES, PutOptions};
 use headrace_integration_tests::{Cluster, Content, Etcd, MIB, Node, NodeSpec, create_bucket, eventually};
 use headrace_proto::{BucketId, CHUNKS_PER_STRIPE, Partition, placement::Map};
 
@@ -56,6 +56,20 @@ async fn the_chunks_of_a_writer_that_died_give_up_their_space() {
 
     split.expect_live_bytes([STRIPE_BYTES, MIB]).await;
     TWO_STRIPES.expect_at(bucket, &keys[0]).await;
+}
+
+#[tokio::test]
+async fn an_immutable_object_keeps_its_chunks_while_its_head_is_away() {
+    let mut split = Split::start(Node::spec().flag("--abandon-after", "1s")).await;
+    let client = split.cluster.client();
+    let settings = BucketInfo { name: "frozen".into(), immutable: true, ..Default::default() };
+    (split.id, split.bucket) = (client.create_bucket(settings).await.unwrap().bucket_id(), client.bucket("frozen"));
+    TWO_STRIPES.put(&split.bucket, &split.keys(NEAR, FAR).next().unwrap()).await;
+
+    split.cluster.nodes[NEAR].kill();
+    tokio::time::sleep(std::time::Duration::from_secs(3)).await;
+    let usage = split.cluster.nodes[FAR].status().await.buckets;
+    assert_eq!(usage.iter().map(|usage| usage.used_bytes).sum::<u64>(), MIB as u64);
 }
 
 /// Three nodes with one replica, and a bucket whose keys can be chosen by where they lie.

@@ -145,6 +145,7 @@ fn every_operation(version: Version) -> Vec<(Operation, usize, Right)> {
         (Operation::Retire { version, index: 0 }, 0, Right::Write),
         (Operation::Hold { version, index: 0, pin: false }, 0, Right::Read),
         (Operation::Hold { version, index: 0, pin: true }, 0, Right::Write),
+        (Operation::Keep { version, index: 0 }, 0, Right::Write),
         (Operation::Pin { version }, 0, Right::Write),
         (put, 100, Right::Write),
         (Operation::Delete, 0, Right::Write),

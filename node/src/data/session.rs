@@ -266,6 +266,9 @@ impl Session {
             Operation::Retire { version, index } => {
                 store.set_chunk_state(job.chunk(version, index), ChunkState::Dead).await?
             }
+            Operation::Keep { version, index } => {
+                store.set_chunk_state(job.chunk(version, index), ChunkState::Live).await?
+            }
             Operation::Lost { version, index } => {
                 Box::pin(node.drop_head_if_lost(&bucket, job.chunk(version, index).into())).await?
             }
@@ -291,6 +294,7 @@ impl Session {
             | Operation::Put { .. }
             | Operation::Delete
             | Operation::Retire { .. }
+            | Operation::Keep { .. }
             | Operation::Hold { pin: true, .. }
             | Operation::Pin { .. } => Right::Write,
         };
