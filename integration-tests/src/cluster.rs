@@ -69,13 +69,16 @@ impl Cluster {
         let up = |node: &Node| {
             map.members.iter().any(|member| member.address == node.endpoint() && member.state == MemberState::Up)
         };
+        let is_running = |member: u16| self.nodes.iter().any(|node| node.endpoint() == map.member(member).address);
         let copies = self.nodes.len().min(self.replicas.into());
         self.nodes.iter().all(up)
             && map.placements.iter().all(|placement| {
                 let (owners, homes) = (&placement.owners, &placement.homes);
                 (owners.len(), homes.len()) == (copies, copies)
                     && owners[0].member == homes[0]
-                    && owners.iter().all(|owner| owner.complete && homes.contains(&owner.member))
+                    && owners
+                        .iter()
+                        .all(|owner| owner.complete && homes.contains(&owner.member) && is_running(owner.member))
             })
     }
 

@@ -39,7 +39,8 @@ fn a_drain_shows_its_moves_and_ends_only_when_all_data_has_moved() {
     taking.terminate();
     let mut drain = Process::spawn("drain", cli.command(&["node", "drain", leaving.endpoint(), "--force"]));
     wait_until("the drain reports", || drain.log().contains(" left").then_some(()));
-    assert_mentions(cli.ok(&["node", "ls"]).text(), &["draining", "absent"]);
+    let shows_absence = || Some(cli.ok(&["node", "ls"]).text()).filter(|listing| listing.contains("absent"));
+    assert_mentions(wait_until("the map says that the node is absent", shows_absence), &["draining"]);
     assert_eq!(drain.exit_status(), None);
     assert_mentions(cli.run(&["status"]).exited(2).text(), &["draining", " leaving"]);
     taking.restart();

@@ -138,7 +138,10 @@ impl Membership {
         let mut maps = self.map.subscribe();
         loop {
             let map = maps.borrow_and_update().clone();
-            sleep(CLIENT_LAG).await;
+            // By an outdated map, this node would send away what it now owns.
+            if timeout(CLIENT_LAG, maps.changed()).await.is_ok() {
+                continue;
+            }
             let pause = match self.hand_over_all(&map).await {
                 Ok(is_all) => {
                     self.progress.send_modify(|progress| progress.strays_gone_in = if is_all { map.epoch } else { 0 });
