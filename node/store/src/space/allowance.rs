@@ -1,7 +1,7 @@
 //! How much of a bucket's evicted data may be carried forward instead, and which.
 
 /// A bucket may copy one byte for every so many that it writes.
-const WRITTEN_PER_CARRIED: u64 = 4;
+const WRITTEN_PER_CARRIED: u64 = 5;
 
 #[derive(Clone, Copy, Default)]
 pub struct Allowance {
