@@ -40,7 +40,11 @@ pub(crate) enum Body {
     /// The payload of a write.
     Source { bytes: Source, sums: Bytes },
     /// Where a read's blocks go. If `buffers` is `None`, the link provides memory when payload comes.
-    Target { buffers: Option<Scatter>, may_pull: bool },
+    Target {
+        buffers: Option<Scatter>,
+        #[cfg_attr(not(feature = "rdma"), expect(dead_code, reason = "only RDMA pulls"))]
+        may_pull: bool,
+    },
 }
 
 impl Body {
