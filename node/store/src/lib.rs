@@ -32,3 +32,16 @@ pub use scan::{ChunkPage, Holding, Listed, LocalChunk, Position, StoredHead};
 pub use stats::{BucketUsage, DriveState, DriveStats, IoStats, Stats};
 pub use store::Store;
 pub use write::Incoming;
+
+/// The stored formats, for the fuzzers.
+#[doc(hidden)]
+pub mod formats {
+    pub use crate::drive::superblock;
+    pub use crate::index::db;
+    pub use crate::index::entry::{Entry, PackedEntry, Place, Tag};
+    pub use crate::segment::SegmentId;
+
+    pub mod record {
+        pub use crate::record::{block_count, finish, footprint, locate};
+    }
+}

@@ -50,6 +50,7 @@ impl Layout {
         unit_bytes.is_power_of_two()
             && (MIN_UNIT_BYTES..=MAX_UNIT_BYTES).contains(&unit_bytes)
             && (MIN_CAPACITY_BYTES..unit_bytes << 32).contains(&self.capacity_bytes)
+            && self.can_become(self.capacity_bytes)
     }
 }
 
@@ -109,7 +110,7 @@ impl Superblock {
         if stored.format_version.get() > FORMAT_VERSION {
             return Err(Unreadable::Newer(stored.format_version.get()));
         }
-        if stored.checksum != stored.expected_checksum() || !layout.is_sound() {
+        if stored.checksum != stored.expected_checksum() || stored.format_version == 0 || !layout.is_sound() {
             return Err(Unreadable::Damaged);
         }
         let owner = Identity { cluster: ClusterId(stored.cluster.get()), node: NodeId(stored.node.get()) };
@@ -122,7 +123,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_flipped_bit_is_noticed() {
+    fn flipped_bits_and_impossible_fields_are_noticed() {
         let owner = Identity { cluster: ClusterId(1), node: NodeId(2) };
         let superblock = Superblock { owner, id: DriveId(3), claim: 4, layout: Layout::for_capacity(1 << 40) };
         let mut page = [0; size_of::<Stored>()];
@@ -132,6 +133,14 @@ mod tests {
             let mut damaged = page;
             damaged[bit / 8] ^= 1 << (bit % 8);
             assert!(Superblock::decode(&damaged).is_err(), "bit {bit}");
+        }
+
+        let changes: [fn(&mut Stored); 2] = [|it| it.format_version.set(0), |it| it.unit_bytes.set(32 << 10)];
+        for change in changes {
+            let mut stored = Stored::read_from_bytes(&page).unwrap();
+            change(&mut stored);
+            stored.checksum = stored.expected_checksum().into();
+            assert_eq!(Superblock::decode(stored.as_bytes()), Err(Unreadable::Damaged));
         }
     }
 }

@@ -101,13 +101,13 @@ impl<'a> Row<'a> {
                 HEAD => (rest, 0),
                 _ => {
                     let (rest, index) = rest.split_last_chunk()?;
-                    (rest.split_last_chunk::<16>()?.0, u32::from_be_bytes(*index))
+                    (rest.strip_suffix(&entry.head.version.0.to_be_bytes())?, u32::from_be_bytes(*index))
                 }
             };
             let (bucket, key) = (BucketId(u64::from_be_bytes(*bucket)), str::from_utf8(key).ok()?);
             Some(Self { id: ChunkId { bucket, key, version: entry.head.version, index }, is_head: kind == HEAD, entry })
         };
-        parse().ok_or_else(|| error::index("a key is malformed"))
+        parse().filter(|_| entry.is_sound()).ok_or_else(|| error::index("a row is malformed"))
     }
 }
 
@@ -226,4 +226,25 @@ pub fn all<T: DeserializeOwned>(db: &DB, kind: u8) -> Result<Vec<T>> {
         Ok(Step::Next)
     })?;
     Ok(records)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::segment::SegmentId;
+
+    #[test]
+    fn a_row_that_memory_cannot_hold_or_no_key_names_is_refused() {
+        let id = ChunkId { bucket: BucketId(1), key: "key", version: Version(2), index: 3 };
+        let decodes = |change: fn(&mut Entry)| {
+            let mut entry = Entry::of_chunk(id.version, 100, Place { segment: SegmentId(4), offset: 5 }, 6);
+            change(&mut entry);
+            Row::decode(&chunk_key(id), encode_entry(&entry, &mut [0; _])).is_ok()
+        };
+        assert!(decodes(|_| ()));
+        assert!(!decodes(|entry| entry.head.version = Version(9)));
+        assert!(!decodes(|entry| entry.head.size = 1 << 41));
+        assert!(!decodes(|entry| entry.head.expires_ms = 1 << 48));
+        assert!(!decodes(|entry| entry.place = Some(Place { segment: SegmentId(0), offset: 5 })));
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::hash::Hasher;
 
-use headrace_proto::{BucketId, ChunkId, Head, Version};
+use headrace_proto::{BucketId, ChunkId, Head, MAX_OBJECT_BYTES, Version};
 use serde::{Deserialize, Serialize};
 use siphasher::sip128::{Hasher128, SipHasher13};
 
@@ -57,6 +57,13 @@ impl Entry {
 
     pub fn holds(&self, version: Version) -> bool {
         self.head.version == version && self.place.is_some()
+    }
+
+    /// Whether an object can be like this, and the entry is the same after packing.
+    pub fn is_sound(&self) -> bool {
+        self.head.size <= MAX_OBJECT_BYTES
+            && self.head.written_ms.max(self.head.expires_ms) <= MAX_FIELD
+            && self.place.is_none_or(|place| place.segment.0 != 0)
     }
 
     /// Whether the chunk is worth keeping.

@@ -6,7 +6,7 @@
 mod batch;
 mod commit;
 pub mod db;
-mod entry;
+pub mod entry;
 mod ghosts;
 mod ledger;
 mod rules;
