@@ -26,6 +26,7 @@ pub fn tune_tcp(socket: impl AsFd) -> io::Result<bool> {
     Ok(same_host)
 }
 
+/// A deep queue of lent pages fills no cache, and lets the sender sleep for longer.
 pub fn tune_local(socket: impl AsFd) -> io::Result<()> {
     Ok(sockopt::set_socket_send_buffer_size(socket, LOCAL_BUFFER_BYTES)?)
 }

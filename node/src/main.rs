@@ -28,6 +28,9 @@ use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::settings::Settings;
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Payload never passes through Tokio, so it needs few threads.
 const CONTROL_THREADS: usize = 4;
 

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 
 use crate::{
     cluster::Cluster,
-    data::{Rdma, Tickets},
+    data::{LoanLimit, Rdma, Tickets},
     origin::Origins,
     status::Machine,
     sweeper::Retired,
@@ -31,6 +31,7 @@ pub struct Node {
     pub root_token_hash: String,
     pub tls: Option<Tls>,
     pub tickets: Tickets,
+    pub loan_limit: LoanLimit,
     pub rdma: Rdma,
     /// What every session tells its client, but for the node and the ticket.
     pub session_offer: Session,

@@ -126,6 +126,7 @@ async fn build(settings: &Settings, retired: Retired, address: SocketAddr, sessi
         id,
         cluster: Cluster::start(store.clone(), member, &peers, applicant).await?,
         origins: Origins::new(&settings.origins, &store),
+        loan_limit: data::LoanLimit::of_pool(store.transfer_pool().capacity_bytes()),
         store,
         workers,
         runtime: tokio::runtime::Handle::current(),

@@ -44,6 +44,8 @@ pub enum Frame {
     Detach {
         region: u32,
     },
+    /// The client has read the oldest payload that is still on loan.
+    Receipt,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -163,6 +165,8 @@ pub enum Delivery {
     Pushed(u32),
     /// The client pulls them from the memory tier. The slot may be reused at any time, which fails the sums.
     Resident(Remote),
+    /// Inline, but the socket refers to the node's memory, which stays as it is until the [`Frame::Receipt`].
+    Lent,
 }
 
 /// Appends a frame to `out`. The caller sends `payload_len` bytes after it.

@@ -175,6 +175,7 @@ struct Arriving {
     len: usize,
     /// The part of the target that the node has written itself, and that the stream leaves out.
     pushed: Range<usize>,
+    is_lent: bool,
 }
 
 impl Arriving {
@@ -239,6 +240,7 @@ impl Inbox {
             }
             _ => 0..0,
         };
+        let is_lent = matches!(result, Ok(Reply::Found { delivery: Delivery::Lent, .. }));
         let mut result = result.map(|reply| Answer { reply, sums, len: len + pushed.len() });
         if len > 0 {
             self.expects_large = len >= DIRECT_BYTES;
@@ -252,7 +254,7 @@ impl Inbox {
                 None => {}
             }
         }
-        self.arriving = Some(Arriving { id, result, received: 0, len, pushed });
+        self.arriving = Some(Arriving { id, result, received: 0, len, pushed, is_lent });
         Ok(())
     }
 
@@ -262,9 +264,11 @@ impl Inbox {
             arriving.received += len;
             arriving.received == arriving.len
         };
-        if let Some(Arriving { id, result, .. }) = self.arriving.take_if(complete)
-            && let Some(call) = calls.connection.finish(id)?
-        {
+        let Some(Arriving { id, result, is_lent, .. }) = self.arriving.take_if(complete) else { return Ok(()) };
+        if is_lent {
+            outbox.push(&Frame::Receipt, 0, &Body::None);
+        }
+        if let Some(call) = calls.connection.finish(id)? {
             if let Body::Source { .. } = call.body {
                 outbox.detach(id);
             }

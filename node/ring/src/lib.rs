@@ -7,10 +7,12 @@
 mod driver;
 mod executor;
 mod fixed;
+mod lend;
 mod ops;
 mod workers;
 
 pub use driver::Registered;
 pub use executor::{Task, spawn, yield_now, yield_to_ring};
-pub use ops::{ZeroCopy, read_at, readable, recv, recv_with_file, send, sleep, sync_data, write_at};
+pub use lend::{Piece, can_lend, lend};
+pub use ops::{ZeroCopy, read_at, readable, recv, recv_with_file, send, sleep, sync_data, writable, write_at};
 pub use workers::{StartError, Workers};

@@ -146,7 +146,12 @@ pub struct ZeroCopy {
 impl ZeroCopy {
     /// Whether `bytes` lie in a fixed buffer, and no send so far was copied or refused.
     pub fn takes(&self, bytes: &[u8]) -> bool {
-        !self.copied.get() && Driver::fixed_index(bytes).is_some()
+        !self.is_in_vain() && Driver::fixed_index(bytes).is_some()
+    }
+
+    /// Whether a send was copied or refused, as all are that stay within the host.
+    pub fn is_in_vain(&self) -> bool {
+        self.copied.get()
     }
 
     /// Whether the network stack still holds bytes, as it does until they are acknowledged.
@@ -174,8 +179,17 @@ impl ZeroCopy {
 
 /// Waits until `file` has something to read.
 pub async fn readable(file: &impl AsFd) -> io::Result<()> {
+    ready_for(file, libc::POLLIN).await
+}
+
+/// Waits until `file` has room for more.
+pub async fn writable(file: &impl AsFd) -> io::Result<()> {
+    ready_for(file, libc::POLLOUT).await
+}
+
+async fn ready_for(file: &impl AsFd, event: i16) -> io::Result<()> {
     // SAFETY: the entry names no memory.
-    unsafe { Operation::start(opcode::PollAdd::new(fd(file), libc::POLLIN as u32).build(), ()) }.await.1.map(drop)
+    unsafe { Operation::start(opcode::PollAdd::new(fd(file), event as u32).build(), ()) }.await.1.map(drop)
 }
 
 pub async fn sleep(duration: Duration) {

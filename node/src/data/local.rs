@@ -6,7 +6,10 @@ use std::{
     io,
     net::Shutdown,
     ops::Range,
-    os::{fd::OwnedFd, unix::net::UnixStream},
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::net::UnixStream,
+    },
 };
 
 use bytes::{Buf, Bytes};
@@ -71,6 +74,10 @@ impl Wire for Local {
 
     fn finish(&self) {
         let _ = self.socket.shutdown(Shutdown::Write);
+    }
+
+    fn lending_socket(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.socket.as_fd())
     }
 
     fn regions(&self) -> Result<RefMut<'_, Regions>> {

@@ -1,6 +1,7 @@
 //! The data plane. A transport's driver turns frames into calls on a [`session::Session`].
 
 mod local;
+mod outbox;
 mod rdma;
 mod session;
 mod stream;
@@ -13,6 +14,7 @@ use std::{io, sync::Arc};
 use futures::future::OptionFuture;
 use headrace_fabric::socket;
 use headrace_proto::{Ticket, connection::WINDOW, grpc::Session};
+pub use outbox::LoanLimit;
 pub use rdma::{Rdma, RdmaSettings};
 pub use tickets::Tickets;
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};

@@ -180,6 +180,12 @@ impl Session {
         Self { node, caller, transport, share, miss_share }
     }
 
+    /// A client can keep a view of the pages that it is lent, whatever they hold later. So only the node's own token
+    /// gets any: it may read everything, and ends only with this process.
+    pub fn may_borrow(&self) -> bool {
+        self.caller == Caller::Root
+    }
+
     /// Fails the requests that still wait for memory, once no reply can reach the client.
     pub fn abandon(&self) {
         self.share.close();

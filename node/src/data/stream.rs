@@ -3,7 +3,6 @@
 
 use std::{
     cell::{Cell, OnceCell, RefCell},
-    collections::VecDeque,
     convert::Infallible,
     ops::Range,
     rc::Rc,
@@ -11,18 +10,20 @@ use std::{
     time::{Duration, Instant},
 };
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use headrace_fabric::Buffer;
 use headrace_proto::{
     CHUNK_BYTES, Error, PROTOCOL_VERSION, Result,
     connection::HEARTBEAT,
-    frame::{self, Decoder, Delivery, Frame, Payload, Received, Reply, Request, malformed},
+    frame::{Decoder, Delivery, Frame, Payload, Received, Reply, Request, malformed},
 };
 use headrace_ring::{sleep, spawn, yield_to_ring};
+use headrace_store::Blocks;
 use tokio::sync::{Notify, oneshot};
 
 use super::{
     local::Offer,
+    outbox::{Cargo, Outbox, Unsent},
     session::{Job, Permit, Seat, Served, Session, Upload, Window},
     wire::Wire,
 };
@@ -45,12 +46,14 @@ pub async fn serve<W: Wire>(node: Arc<Node>, wire: W, visitor: Arc<Visitor>) {
         wire,
         seat,
         session: OnceCell::new(),
+        lends: Cell::new(false),
         window: Window::new(),
         outbox: RefCell::default(),
         to_send: Notify::new(),
         became_busy: Notify::new(),
         sending: Progress::default(),
         receiving: Progress::default(),
+        listening: Progress::default(),
     });
     let writer = spawn(link.clone().write());
     let converse = async {
@@ -69,7 +72,7 @@ pub async fn serve<W: Wire>(node: Arc<Node>, wire: W, visitor: Arc<Visitor>) {
         tracing::debug!(%reason, "a session ends");
         // Every request that was started is answered first: that is what the goodbye promises.
         link.window.idle().await;
-        link.queue(&Frame::Goodbye(reason), &[], Default::default(), [Some(link.window.enter().await), None]);
+        link.queue_bare(&Frame::Goodbye(reason), Some(link.window.enter().await));
         link.window.idle().await;
         link.wire.finish();
         let mut rest = Reader::new(link.clone());
@@ -85,7 +88,7 @@ pub async fn serve<W: Wire>(node: Arc<Node>, wire: W, visitor: Arc<Visitor>) {
         () = link.watch() => tracing::warn!("reset a session whose client stopped sending or receiving"),
     }
     // Requests that are still running must not queue memory that nobody will send.
-    *link.outbox.borrow_mut() = Outbox { closed: true, ..Outbox::default() };
+    *link.outbox.borrow_mut() = Outbox::closed();
     link.session.get().inspect(|session| session.abandon());
 }
 
@@ -94,26 +97,15 @@ struct Link<W> {
     seat: Seat,
     /// Set by the hello.
     session: OnceCell<Rc<Session>>,
+    lends: Cell<bool>,
     window: Window,
     outbox: RefCell<Outbox>,
     to_send: Notify,
     became_busy: Notify,
     sending: Progress,
     receiving: Progress,
-}
-
-#[derive(Default)]
-struct Outbox {
-    /// The frames of `replies`, end to end.
-    frames: Vec<u8>,
-    replies: Vec<Queued>,
-    closed: bool,
-}
-
-struct Queued {
-    frame_len: usize,
-    payload: [Bytes; 2],
-    permits: [Option<Permit>; 2],
+    /// For the next frame, which the client owes only while it has loans.
+    listening: Progress,
 }
 
 /// Whether one direction is waiting for the client, and how many transfers it has finished.
@@ -140,6 +132,7 @@ impl<W: Wire> Link<W> {
             (Frame::Request { id, request }, _) => return Ok(Some((id, request))),
             (Frame::Attach { region }, 0) => self.wire.regions()?.attach(region)?,
             (Frame::Detach { region }, 0) => self.wire.regions()?.detach(region),
+            (Frame::Receipt, 0) => self.outbox.borrow_mut().end_oldest_loan(),
             _ => return Err(malformed("only requests may follow the hello")),
         }
         Ok(None)
@@ -152,89 +145,88 @@ impl<W: Wire> Link<W> {
                 let sums = std::mem::take(&mut blocks.sums);
                 let (delivery, payload) = match offer {
                     Some(offer) => offer.deliver(blocks),
+                    None if self.lend(&blocks) => (Delivery::Lent, [blocks.data, Bytes::new()]),
                     None => (Delivery::Inline, [blocks.data, Bytes::new()]),
                 };
-                self.queue(&frame(Ok(Reply::Found { head, delivery })), &sums, payload, [Some(slot), Some(share)]);
+                let cargo = Cargo { payload, is_lent: delivery == Delivery::Lent, permits: [Some(slot), Some(share)] };
+                self.queue(&frame(Ok(Reply::Found { head, delivery })), &sums, cargo);
             }
-            Ok(Served::Reply(reply)) => self.queue(&frame(Ok(reply)), &[], Default::default(), [Some(slot), None]),
-            Err(error) => self.queue(&frame(Err(error)), &[], Default::default(), [Some(slot), None]),
+            Ok(Served::Reply(reply)) => self.queue_bare(&frame(Ok(reply)), Some(slot)),
+            Err(error) => self.queue_bare(&frame(Err(error)), Some(slot)),
         }
     }
 
-    fn queue(&self, frame: &Frame, sums: &[u8], payload: [Bytes; 2], permits: [Option<Permit>; 2]) {
+    fn lend(&self, blocks: &Blocks) -> bool {
+        self.lends.get()
+            && self.wire.lending_socket().is_some()
+            && self.outbox.borrow_mut().lend(blocks, &self.seat.0.loan_limit)
+    }
+
+    fn queue_bare(&self, frame: &Frame, slot: Option<Permit>) {
+        self.queue(frame, &[], Cargo { permits: [slot, None], ..Cargo::default() });
+    }
+
+    fn queue(&self, frame: &Frame, sums: &[u8], cargo: Cargo) {
         let outbox = &mut *self.outbox.borrow_mut();
-        if outbox.closed {
-            return;
-        }
-        if outbox.replies.is_empty() {
+        if outbox.is_empty() {
             self.to_send.notify_one();
         }
-        let start = outbox.frames.len();
-        frame::encode(&mut outbox.frames, frame, sums, payload.iter().map(Bytes::len).sum());
-        outbox.replies.push(Queued { frame_len: outbox.frames.len() - start, payload, permits });
+        outbox.push(frame, sums, cargo);
     }
 
-    /// Sends all that is queued in one system call, and frees each reply's memory as soon as it has left.
+    /// Sends all that is queued at once.
     async fn write(self: Rc<Self>) -> std::io::Result<Infallible> {
-        let (mut pieces, mut permits) = (Vec::new(), VecDeque::new());
-        let (mut queued, mut sent) = (0, 0);
+        let mut unsent = Unsent::default();
         loop {
-            if pieces.is_empty() {
+            if unsent.pieces.is_empty() {
                 self.to_send.notified().await;
             }
-            {
-                let outbox = &mut *self.outbox.borrow_mut();
-                let mut frames = Bytes::from(std::mem::take(&mut outbox.frames));
-                let mut run = 0;
-                for Queued { frame_len, payload, permits: held } in outbox.replies.drain(..) {
-                    queued += frame_len + payload.iter().map(Bytes::len).sum::<usize>();
-                    permits.push_back((queued, held));
-                    run += frame_len;
-                    for part in payload.into_iter().filter(|part| !part.is_empty()) {
-                        pieces.extend((run > 0).then(|| frames.split_to(std::mem::take(&mut run))));
-                        pieces.push(part);
-                    }
-                }
-                pieces.extend(Some(frames).filter(|rest| !rest.is_empty()));
+            unsent.take_from(&mut self.outbox.borrow_mut());
+            if !unsent.pieces.is_empty() {
+                let count = self.sending.track(self.send(&mut unsent)).await?;
+                unsent.advance(count);
             }
-            if pieces.is_empty() {
-                continue;
-            }
-            let result;
-            (pieces, result) = self.sending.track(self.wire.send(pieces)).await;
-            let mut count = result?;
-            sent += count;
-            pieces.retain_mut(|piece| {
-                let taken = count.min(piece.len());
-                piece.advance(taken);
-                count -= taken;
-                !piece.is_empty()
-            });
-            while permits.pop_front_if(|(end, _)| *end <= sent).is_some() {}
         }
+    }
+
+    async fn send(&self, unsent: &mut Unsent) -> std::io::Result<usize> {
+        while let Some((socket, pieces)) = self.wire.lending_socket().zip(unsent.with_loans()) {
+            match headrace_ring::lend(&socket, pieces)? {
+                0 => headrace_ring::writable(&socket).await?,
+                count => {
+                    // Without this, a fast client would keep the worker from its other work.
+                    yield_to_ring().await;
+                    return Ok(count);
+                }
+            }
+        }
+        let count;
+        (unsent.pieces, count) = self.wire.send(std::mem::take(&mut unsent.pieces)).await;
+        count
     }
 
     /// Sends heartbeats while replies are owed. Ends if the client stalls.
     async fn watch(&self) {
-        let mut still_since = [Instant::now(); 2];
+        let mut still_since = [Instant::now(); 3];
+        let has_loans = || self.outbox.borrow().has_loans();
         loop {
-            if self.window.is_idle() {
+            if self.window.is_idle() && !has_loans() {
                 self.became_busy.notified().await;
-                still_since = [Instant::now(); 2];
+                still_since = [Instant::now(); 3];
             }
-            let before = [self.sending.clone(), self.receiving.clone()];
+            let directions = [&self.sending, &self.receiving, &self.listening];
+            let (before, had_loans) = (directions.map(Progress::clone), has_loans());
             sleep(HEARTBEAT).await;
-            for ((now, before), since) in
-                [&self.sending, &self.receiving].into_iter().zip(&before).zip(&mut still_since)
-            {
-                if now != before || !now.waiting.get() {
-                    *since = Instant::now();
-                } else if since.elapsed() > self.seat.stall_limit() {
+            let is_owed = [true, true, had_loans && has_loans()];
+            for (at, now) in directions.into_iter().enumerate() {
+                if *now != before[at] || !now.waiting.get() || !is_owed[at] {
+                    still_since[at] = Instant::now();
+                } else if still_since[at].elapsed() > self.seat.stall_limit() {
                     return;
                 }
             }
             if self.sending == before[0] && !self.sending.waiting.get() && !self.window.is_idle() {
-                self.queue(&Frame::Alive, &[], Default::default(), [None, None]);
+                self.queue_bare(&Frame::Alive, None);
             }
         }
     }
@@ -275,6 +267,10 @@ impl<W: Wire> Reader<W> {
         let caller = node.tickets.redeem(ticket)?;
         let _ = introduce.send(caller.clone());
         let session = Rc::new(Session::new(node.clone(), caller, W::TRANSPORT));
+        self.link.lends.set(session.may_borrow() && headrace_ring::can_lend());
+        if let Some(socket) = self.link.wire.lending_socket().filter(|_| self.link.lends.get()) {
+            headrace_fabric::socket::tune_local(socket)?;
+        }
         self.link.session.get_or_init(|| session.clone());
         let mut gets = 0;
         loop {
@@ -321,7 +317,7 @@ impl<W: Wire> Reader<W> {
             self.unread.start = self.unread.end - unread.len();
             match received {
                 Some(received) => return Ok(received),
-                None => self.fill().await?,
+                None => self.link.clone().listening.track(self.fill()).await?,
             }
         }
     }

@@ -5,6 +5,7 @@ use std::{
     io,
     net::{Shutdown, TcpStream},
     ops::Range,
+    os::fd::{AsFd, BorrowedFd},
     time::Duration,
 };
 
@@ -28,6 +29,11 @@ pub trait Wire: 'static {
 
     /// Ends the stream towards the client.
     fn finish(&self);
+
+    /// The socket, if pages that are lent to it reach a client on this host without a copy.
+    fn lending_socket(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
 
     /// The memory that the client has passed.
     fn regions(&self) -> Result<RefMut<'_, Regions>> {
@@ -72,6 +78,10 @@ impl Wire for Plain {
 
     fn finish(&self) {
         let _ = self.socket.shutdown(Shutdown::Write);
+    }
+
+    fn lending_socket(&self) -> Option<BorrowedFd<'_>> {
+        self.zero_copy.as_ref().is_none_or(ZeroCopy::is_in_vain).then(|| self.socket.as_fd())
     }
 }
 

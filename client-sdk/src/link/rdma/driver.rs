@@ -175,7 +175,7 @@ impl Driver {
         answer.len = match delivery {
             Delivery::Pushed(len) => len as usize,
             Delivery::Resident(remote) => remote.len as usize,
-            Delivery::None | Delivery::Inline => 0,
+            Delivery::None | Delivery::Inline | Delivery::Lent => 0,
         };
         match (&mut call.body, delivery) {
             _ if answer.len == 0 => call.end(Ok(answer)),
