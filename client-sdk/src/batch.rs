@@ -1,18 +1,27 @@
 //! Calls on many keys. Each returns one result per key, in the order given, so a sick node costs only its own keys.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use bytes::Bytes;
 use futures::{StreamExt, future::join_all, stream};
-use headrace_proto::{Head, Partition, Result, connection::WINDOW};
+use headrace_fabric::Scatter;
+use headrace_proto::{Head, Partition, Result, connection::WINDOW, grpc::BucketInfo};
 
-use crate::{Bucket, Buffers, PutOptions, Source, lookup::lookup};
+use crate::{
+    Bucket, Buffers, PutOptions, Source,
+    bucket::freeze,
+    lookup::lookup,
+    read::Wanted,
+    route::Step,
+    telemetry::Span,
+    volley::{self, Got},
+};
 
 impl Bucket {
     /// [`Self::get`] for each key.
     pub async fn get_many<K: AsRef<str> + Sync>(&self, keys: &[K]) -> Vec<Result<Option<Bytes>>> {
-        let items = keys.iter().map(|key| (key.as_ref(), ())).collect();
-        self.each(items, |key, ()| self.get(key), |(), error| Err(error)).await
+        let found = self.get_each(keys.iter().map(|key| (key.as_ref(), None)).collect()).await;
+        found.into_iter().map(|(target, len)| Ok(len?.map(|_| freeze(target)))).collect()
     }
 
     /// [`Self::get_into`] for each key and its memory.
@@ -21,8 +30,10 @@ impl Bucket {
         items: Vec<(K, B)>,
     ) -> Vec<(B, Result<Option<usize>>)> {
         let (keys, buffers): (Vec<_>, Vec<_>) = items.into_iter().unzip();
-        let items = keys.iter().map(K::as_ref).zip(buffers).collect();
-        self.each(items, |key, buffers| self.get_into(key, buffers), |buffers, error| (buffers, Err(error))).await
+        let targets = buffers.into_iter().map(|buffers| Some(buffers.into_scatter()));
+        let found = self.get_each(keys.iter().map(K::as_ref).zip(targets).collect()).await;
+        let given = |target: Option<_>| B::from_scatter(target.expect("a read returns the caller's memory"));
+        found.into_iter().map(|(target, len)| (given(target), len)).collect()
     }
 
     /// [`Self::put_with`] for each key and its bytes. If a key is given twice, either value may win.
@@ -79,6 +90,25 @@ impl Bucket {
         self.stat_many(keys).await.into_iter().map(|head| Ok(head?.is_some())).collect()
     }
 
+    async fn get_each(&self, items: Vec<(&str, Option<Scatter>)>) -> Vec<Got> {
+        if items.len() <= WINDOW && !Span::is_wanted() {
+            return match self.prepare().await {
+                Ok((info, step)) => volley::get_all(self, &info, &step, items).await,
+                Err(error) => items.into_iter().map(|(_, target)| (target, Err(error.clone()))).collect(),
+            };
+        }
+        self.each(items, |key, target| self.get_whole(key, target), |target, error| (target, Err(error))).await
+    }
+
+    pub(crate) async fn get_whole(&self, key: &str, mut target: Option<Scatter>) -> Got {
+        let len = self.read(key, Wanted::all_into(target.as_ref()), &mut target).await;
+        (target, len)
+    }
+
+    async fn prepare(&self) -> Result<(Arc<BucketInfo>, Step<'_>)> {
+        Ok((self.known_info().await?, self.step().await?))
+    }
+
     /// Runs `call` on every item, a window at a time for each node. If the cluster or the bucket cannot be
     /// found, `refuse` makes each result.
     async fn each<'a, I, F: Future>(
@@ -87,11 +117,10 @@ impl Bucket {
         call: impl Fn(&'a str, I) -> F,
         refuse: impl Fn(I, crate::Error) -> F::Output,
     ) -> Vec<F::Output> {
-        let (info, view) =
-            match async { Ok::<_, crate::Error>((self.known_info().await?, self.step().await?.view)) }.await {
-                Ok(found) => found,
-                Err(error) => return items.into_iter().map(|(_, item)| refuse(item, error.clone())).collect(),
-            };
+        let (info, Step { view, .. }) = match self.prepare().await {
+            Ok(found) => found,
+            Err(error) => return items.into_iter().map(|(_, item)| refuse(item, error.clone())).collect(),
+        };
         if items.len() <= WINDOW {
             return join_all(items.into_iter().map(|(key, item)| call(key, item))).await;
         }

@@ -194,13 +194,13 @@ impl Bucket {
 
     async fn read_into<B: Buffers>(&self, key: &str, offset: Option<u64>, buffers: B) -> (B, Result<Option<usize>>) {
         let buffers = buffers.into_scatter();
-        let wanted = Wanted { whole: offset.is_none(), ..Wanted::at(offset.unwrap_or(0), buffers.len() as u64) };
+        let wanted = offset.map_or(Wanted::all_into(Some(&buffers)), |offset| Wanted::at(offset, buffers.len() as u64));
         let mut target = Some(buffers);
         let result = self.read(key, wanted, &mut target).await;
         (B::from_scatter(target.expect("a read returns the caller's memory")), result)
     }
 
-    async fn read(&self, key: &str, wanted: Wanted, target: &mut Option<Scatter>) -> Result<Option<usize>> {
+    pub(crate) async fn read(&self, key: &str, wanted: Wanted, target: &mut Option<Scatter>) -> Result<Option<usize>> {
         check_key(key)?;
         let get =
             async { with_info!(self, |info| Reader { bucket: self, info: &info, key }.get(&wanted, target).await) };

@@ -57,6 +57,7 @@ pub mod telemetry;
 mod telemetry;
 mod tls;
 mod view;
+mod volley;
 mod write;
 mod writer;
 

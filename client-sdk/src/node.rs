@@ -109,6 +109,11 @@ impl Node {
         })
     }
 
+    /// A link to [start](Link::start) calls on, if one is open.
+    pub fn open_stream_link(self: &Arc<Self>) -> Option<Link> {
+        self.pick(&mut self.state.lock()).filter(Link::is_stream)
+    }
+
     /// Makes one gRPC call, unless the node is known to be down.
     pub async fn ask<T, F>(self: &Arc<Self>, deadline: Instant, call: impl FnOnce(Channel) -> F) -> Result<T>
     where

@@ -12,7 +12,7 @@ use futures::{StreamExt, future::join_all, stream};
 use headrace_fabric::{Buffer, Scatter};
 use headrace_proto::{
     BLOCK_BYTES, ChunkId, Error, Head, Kind, MAX_OBJECT_BYTES, Partition, Result, Span, checksum,
-    frame::{Delivery, Operation, Reply, malformed},
+    frame::{Delivery, Operation, Reply, Request, malformed},
     grpc::BucketInfo,
 };
 use tokio::time::Instant;
@@ -167,33 +167,15 @@ impl Reader<'_> {
         wanted: &Wanted,
         target: &mut Option<Scatter>,
     ) -> Result<Option<(Head, Option<Span>)>> {
-        let bucket = self.info.bucket_id();
-        let Wanted { range, whole } = wanted;
-        let block = BLOCK_BYTES as u64;
-        let margins = Margins {
-            lead: (range.start % block) as usize,
-            tail: if *whole { 0 } else { (range.end.next_multiple_of(block) - range.end) as usize },
-        };
+        let partition = Partition::of_key(self.info.bucket_id(), self.key);
         let mut step = self.bucket.step().await?;
         loop {
-            let mut search = Search::head(&step.view, self.info, Partition::of_key(bucket, self.key));
+            let mut search = Search::head(&step.view, self.info, partition);
             while let Some(member) = search.next(&step.view) {
                 let node = step.view.node(member);
-                let request =
-                    step.view.request(bucket, self.key, Operation::Get { range: range.clone(), whole: *whole });
-                let mut body = margins.around(target, true);
-                let found = node.call(request, &mut body, step.deadline).await.and_then(|answer| match answer.reply {
-                    Reply::Miss => Ok(None),
-                    Reply::Found { head: Some(head), .. } => {
-                        // A mismatch is left to the chunk read that follows, which reports it and tries the replicas.
-                        let span = clip(wanted, &head).ok().and_then(Span::only);
-                        Ok(Some((head, span.filter(|span| self.is_intact(&head, span, &answer, &body)))))
-                    }
-                    _ => Err(malformed("it does not answer a get")),
-                });
-                let delivered = found.as_ref().ok().and_then(|found| found.as_ref()?.1.as_ref());
-                margins.strip(body, target, delivered);
-                match found {
+                let (request, mut body) = self.ask_current(&step.view, wanted, target);
+                let answer = node.call(request, &mut body, step.deadline).await;
+                match self.take_current(wanted, answer, body, target) {
                     Ok(Some(found)) => return Ok(Some(found)),
                     Ok(None) => search.missed(),
                     Err(error) => search.failed(node, error),
@@ -204,6 +186,34 @@ impl Reader<'_> {
                 Err(failure) => step.again(failure).await?,
             }
         }
+    }
+
+    /// One request of [`Self::get_current`]. The memory of `target` goes with it.
+    pub fn ask_current(self, view: &View, wanted: &Wanted, target: &mut Option<Scatter>) -> (Request, Body) {
+        let operation = Operation::Get { range: wanted.range.clone(), whole: wanted.whole };
+        (view.request(self.info.bucket_id(), self.key, operation), wanted.margins().around(target, true))
+    }
+
+    /// What the answer to that request says. The memory goes back to `target`.
+    pub fn take_current(
+        self,
+        wanted: &Wanted,
+        answer: Result<Answer>,
+        body: Body,
+        target: &mut Option<Scatter>,
+    ) -> Result<Option<(Head, Option<Span>)>> {
+        let found = answer.and_then(|answer| match answer.reply {
+            Reply::Miss => Ok(None),
+            Reply::Found { head: Some(head), .. } => {
+                // A mismatch is left to the chunk read that follows, which reports it and tries the replicas.
+                let span = clip(wanted, &head).ok().and_then(Span::only);
+                Ok(Some((head, span.filter(|span| self.is_intact(&head, span, &answer, &body)))))
+            }
+            _ => Err(malformed("it does not answer a get")),
+        });
+        let delivered = found.as_ref().ok().and_then(|found| found.as_ref()?.1.as_ref());
+        wanted.margins().strip(body, target, delivered);
+        found
     }
 
     async fn read_span_at(
@@ -272,6 +282,17 @@ impl Wanted {
         // Anything past the largest object is past the end, and this keeps the arithmetic from overflowing.
         let limit = 2 * MAX_OBJECT_BYTES;
         Self { range: offset.min(limit)..offset.saturating_add(len).min(limit), whole: false }
+    }
+
+    /// The whole object, which must fit `target` if there is one.
+    pub fn all_into(target: Option<&Scatter>) -> Self {
+        Self { whole: true, ..Self::at(0, target.map_or(u64::MAX, |target| target.len() as u64)) }
+    }
+
+    fn margins(&self) -> Margins {
+        let (Range { start, end }, block) = (&self.range, BLOCK_BYTES as u64);
+        let tail = if self.whole { 0 } else { end.next_multiple_of(block) - end };
+        Margins { lead: (start % block) as usize, tail: tail as usize }
     }
 }
 

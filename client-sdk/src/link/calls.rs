@@ -41,11 +41,23 @@ pub(super) struct Call {
     pub body: Body,
     /// The part of the target that a node on this host may write to. Only its reply or its goodbye ends that.
     pub exposed: Option<Range<usize>>,
-    done: oneshot::Sender<(Body, Result<Answer>)>,
+    done: Done,
+}
+
+/// Where a call's outcome goes.
+pub(crate) enum Done {
+    Alone(oneshot::Sender<Outcome>),
+    /// With its position in a batch, whose size bounds the channel.
+    Among(usize, mpsc::UnboundedSender<(usize, Outcome)>),
+}
+
+pub(crate) struct Outcome {
+    pub body: Body,
+    pub answer: Result<Answer>,
 }
 
 impl Call {
-    pub fn new(request: Request, body: Body, deadline: Instant, done: oneshot::Sender<(Body, Result<Answer>)>) -> Self {
+    pub fn new(request: Request, body: Body, deadline: Instant, done: Done) -> Self {
         Self {
             writes_head: request.operation.writes_head(),
             request: Some(request),
@@ -74,11 +86,18 @@ impl Call {
             let pages = buffers.slices_mut(exposed.start).next().expect("the pages are in the target");
             headrace_fabric::shared::retire(&mut pages[..exposed.len()]);
         }
-        let _ = self.done.send((self.body, result));
+        let outcome = Outcome { body: self.body, answer: result };
+        match self.done {
+            Done::Alone(done) => drop(done.send(outcome)),
+            Done::Among(position, done) => drop(done.send((position, outcome))),
+        }
     }
 
     pub fn is_cancelled(&self) -> bool {
-        self.done.is_closed()
+        match &self.done {
+            Done::Alone(done) => done.is_closed(),
+            Done::Among(_, done) => done.is_closed(),
+        }
     }
 
     pub fn time_out(self) {

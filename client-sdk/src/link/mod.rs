@@ -17,6 +17,7 @@ use std::{
 
 use bytes::Bytes;
 use calls::{Call, Calls, Message};
+pub(crate) use calls::{Done, Outcome};
 use headrace_fabric::Scatter;
 use headrace_proto::{
     CHUNK_BYTES, Error, Result,
@@ -115,38 +116,50 @@ impl Link {
     }
 
     async fn send(&self, request: Request, body: &mut Body, deadline: Instant) -> Result<Answer> {
-        let mut waiting = Waiting::new(&self.0, body.load());
         let (done, outcome) = oneshot::channel();
-        let call = Call::new(request, std::mem::take(body), deadline, done);
-        if let Err(mpsc::error::SendError(Message::Call(call))) = self.0.messages.send(Message::Call(call)) {
+        let waiting = self.clone().start(request, std::mem::take(body), deadline, Done::Alone(done));
+        let outcome = outcome.await.expect("the runtime that made this client's connections has stopped");
+        waiting.answered();
+        *body = outcome.body;
+        outcome.answer
+    }
+
+    /// Whether [`Self::start`] will do for a call, as it does on every byte stream.
+    pub fn is_stream(&self) -> bool {
+        self.0.staging.is_none()
+    }
+
+    /// Hands a call to the driver.
+    pub fn start(self, request: Request, body: Body, deadline: Instant, done: Done) -> Waiting {
+        let load = body.load();
+        self.0.load.fetch_add(load, Relaxed);
+        let call = Message::Call(Call::new(request, body, deadline, done));
+        if let Err(mpsc::error::SendError(Message::Call(call))) = self.0.messages.send(call) {
             call.end(Err(Error::unavailable("the connection has closed")));
         }
-        let result;
-        (*body, result) = outcome.await.expect("the runtime that made this client's connections has stopped");
-        waiting.answered = true;
-        result
+        Waiting { link: self, load, answered: false }
     }
 }
 
-/// Counts a call's load, and tells the driver if the caller goes away.
-struct Waiting<'a> {
-    link: &'a Handle,
+/// Counts a call's load, and tells the driver if the caller goes away. It must be dropped after the receiver of the
+/// call's outcome, since that is what the driver then looks at.
+pub(crate) struct Waiting {
+    link: Link,
     load: usize,
     answered: bool,
 }
 
-impl<'a> Waiting<'a> {
-    fn new(link: &'a Handle, load: usize) -> Self {
-        link.load.fetch_add(load, Relaxed);
-        Self { link, load, answered: false }
+impl Waiting {
+    pub fn answered(mut self) {
+        self.answered = true;
     }
 }
 
-impl Drop for Waiting<'_> {
+impl Drop for Waiting {
     fn drop(&mut self) {
-        self.link.load.fetch_sub(self.load, Relaxed);
+        self.link.0.load.fetch_sub(self.load, Relaxed);
         if !self.answered {
-            let _ = self.link.messages.send(Message::Cancelled);
+            let _ = self.link.0.messages.send(Message::Cancelled);
         }
     }
 }

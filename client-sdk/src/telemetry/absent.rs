@@ -5,6 +5,10 @@ use headrace_proto::frame::TraceContext;
 pub(crate) struct Span;
 
 impl Span {
+    pub fn is_wanted() -> bool {
+        false
+    }
+
     pub fn call(_: &str) -> Self {
         Self
     }

@@ -43,6 +43,11 @@ impl Span {
         }
     }
 
+    /// Whether a [call](Self::call) that started now might be traced.
+    pub fn is_wanted() -> bool {
+        TRACING.get().is_some_and(|tracing| tracing.starts_traces) || Self::current().is_some()
+    }
+
     /// Exists only within a sampled trace.
     pub fn step(name: &'static str) -> Self {
         Self::child(name, SpanKind::Internal)
