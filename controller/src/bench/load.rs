@@ -1,7 +1,10 @@
 //! The gets and puts of a benchmark: as many lanes as its depth, each with one call in flight.
 
 use std::{
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -11,22 +14,44 @@ use headrace::{Bucket, Buffer, PutOptions};
 use indicatif::ProgressBar;
 use tokio::task::JoinSet;
 
-use super::pattern::Pattern;
+use super::{pattern::Pattern, schedule::Schedule};
+
+/// The buffers of the puts that fill the working set.
+const FILL_BYTES: usize = 32 << 20;
+const MAX_FILL_DEPTH: usize = 256;
 
 /// What the lanes share.
 pub struct Workload {
-    pub pattern: Pattern,
+    /// One for each size. Objects take them in turn.
+    pub patterns: Vec<Pattern>,
+    /// As many of each size.
     pub objects: u64,
     pub write_percent: u8,
+    /// The object that the next put makes, if puts do not overwrite.
+    pub next_new: Option<AtomicU64>,
     pub compare_every: u64,
+}
+
+impl Workload {
+    fn kind(&self, object: u64) -> usize {
+        (object % self.patterns.len() as u64) as usize
+    }
+
+    fn sizes(&self) -> impl Iterator<Item = usize> {
+        self.patterns.iter().map(Pattern::size)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.objects / self.patterns.len() as u64 * self.sizes().sum::<usize>() as u64
+    }
 }
 
 /// One call at a time, on registered memory of its own.
 pub struct Lane {
     bucket: Bucket,
     workload: Arc<Workload>,
-    /// Each is away while a call has it.
-    source: Option<Buffer>,
+    /// One for each size. Each buffer is away while a call has it.
+    sources: Vec<Option<Buffer>>,
     target: Option<Buffer>,
 }
 
@@ -35,52 +60,62 @@ pub struct Counts {
     pub hits: u64,
     pub misses: u64,
     pub puts: u64,
-    /// Of hits and puts.
+    /// Of hits and puts, as is the latency.
+    pub bytes: u64,
     pub latency_ns: Histogram<u64>,
 }
 
 impl Counts {
     fn new() -> Self {
-        Self { hits: 0, misses: 0, puts: 0, latency_ns: Histogram::new(2).expect("a valid precision") }
+        Self { hits: 0, misses: 0, puts: 0, bytes: 0, latency_ns: Histogram::new(2).expect("a valid precision") }
     }
 }
 
-/// Shares `count` lanes out among the handles.
-pub fn lanes(buckets: &[Bucket], workload: &Arc<Workload>, count: usize) -> Result<Vec<Lane>> {
-    let size = workload.pattern.size();
-    let mut memory = buckets[0].client().allocate(2 * size * count)?;
+/// Shares `count` lanes out among the handles, with the buffers that this share of puts needs.
+pub fn lanes(buckets: &[Bucket], workload: &Arc<Workload>, count: usize, write_percent: u8) -> Result<Vec<Lane>> {
+    let patterns = if write_percent > 0 { &workload.patterns[..] } else { &[] };
+    let target_bytes = workload.sizes().max().filter(|_| write_percent < 100);
+    // A drive reads straight into shared memory only from the start of a page.
+    let padded = |len: usize| len.next_multiple_of(rustix::param::page_size());
+    let lane_bytes: usize = patterns.iter().map(Pattern::size).chain(target_bytes).map(padded).sum();
+    let mut memory = buckets[0].client().allocate(lane_bytes * count)?;
+    let mut buffer = |len| memory.split_to(padded(len)).split_to(len);
     let lane = |bucket: &Bucket| {
-        let (mut source, target) = (memory.split_to(size), memory.split_to(size));
-        workload.pattern.fill(&mut source);
-        Lane { bucket: bucket.clone(), workload: workload.clone(), source: Some(source), target: Some(target) }
+        let source = |pattern: &Pattern| {
+            let mut source = buffer(pattern.size());
+            pattern.fill(&mut source);
+            Some(source)
+        };
+        let sources = patterns.iter().map(source).collect();
+        Lane { bucket: bucket.clone(), workload: workload.clone(), sources, target: target_bytes.map(&mut buffer) }
     };
     Ok(buckets.iter().cycle().take(count).map(lane).collect())
 }
 
 /// Puts every object once.
-pub async fn fill(lanes: &mut Vec<Lane>, bar: &ProgressBar) -> Result<()> {
-    let count = lanes.len();
+pub async fn fill(buckets: &[Bucket], workload: &Arc<Workload>, bar: &ProgressBar) -> Result<()> {
+    let count = (FILL_BYTES / workload.sizes().sum::<usize>()).clamp(2, MAX_FILL_DEPTH).min(workload.objects as usize);
     let fill_share = |index, mut lane: Lane| {
         let bar = bar.clone();
         async move {
             for object in (index as u64..lane.workload.objects).step_by(count) {
-                lane.put(object).await?;
-                bar.inc(lane.workload.pattern.size() as u64);
+                bar.inc(lane.put(object).await? as u64);
             }
             Ok((lane, ()))
         }
     };
-    on_each(lanes, count, fill_share).await.map(drop)
+    on_each(&mut lanes(buckets, workload, count, 100)?, count, fill_share).await.map(drop)
 }
 
-/// Keeps `depth` calls on random objects in flight for `duration`.
-pub async fn run(lanes: &mut Vec<Lane>, depth: usize, duration: Duration) -> Result<Counts> {
-    let started = Instant::now();
+/// Makes calls on random objects for `duration`, with at most `depth` in flight.
+pub async fn run(lanes: &mut Vec<Lane>, depth: usize, duration: Duration, calls_per_s: Option<u32>) -> Result<Counts> {
+    let schedule = Arc::new(Schedule::start(duration, calls_per_s)?);
     let mut total = Counts::new();
-    for counts in on_each(lanes, depth, |_, lane| lane.run(started, duration)).await? {
+    for counts in on_each(lanes, depth, |_, lane| lane.run(schedule.clone())).await? {
         total.hits += counts.hits;
         total.misses += counts.misses;
         total.puts += counts.puts;
+        total.bytes += counts.bytes;
         total.latency_ns += counts.latency_ns;
     }
     Ok(total)
@@ -106,46 +141,50 @@ where
 }
 
 impl Lane {
-    async fn run(mut self, started: Instant, duration: Duration) -> Result<(Self, Counts)> {
-        let (mut counts, mut random) = (Counts::new(), fastrand::Rng::new());
-        loop {
-            let object = random.u64(..self.workload.objects);
-            let (latency, count) = if random.u8(..100) < self.workload.write_percent {
-                (Some(self.put(object).await?), &mut counts.puts)
+    async fn run(mut self, schedule: Arc<Schedule>) -> Result<(Self, Counts)> {
+        let (mut counts, mut random, workload) = (Counts::new(), fastrand::Rng::new(), self.workload.clone());
+        while let Some(due) = schedule.next().await? {
+            let object = random.u64(..workload.objects);
+            let (done, count) = if random.u8(..100) < workload.write_percent {
+                let new = workload.next_new.as_ref().map(|next| next.fetch_add(1, Ordering::Relaxed));
+                (Some((self.put(new.unwrap_or(object)).await?, Instant::now())), &mut counts.puts)
             } else {
-                let latency = self.get(object, random.u64(..self.workload.compare_every) == 0).await?;
-                (latency, if latency.is_some() { &mut counts.hits } else { &mut counts.misses })
+                let done = self.get(object, random.u64(..workload.compare_every) == 0).await?;
+                (done, if done.is_some() { &mut counts.hits } else { &mut counts.misses })
             };
             *count += 1;
-            latency.map(|latency| counts.latency_ns.record(latency.as_nanos() as u64)).transpose()?;
-            if started.elapsed() >= duration {
-                return Ok((self, counts));
+            if let Some((len, ended)) = done {
+                counts.bytes += len as u64;
+                counts.latency_ns.record((ended - due).as_nanos() as u64)?;
+            }
+            if schedule.is_over() {
+                break;
             }
         }
+        Ok((self, counts))
     }
 
-    async fn put(&mut self, object: u64) -> Result<Duration> {
-        let mut source = self.source.take().expect("no call has it");
-        self.workload.pattern.stamp(&mut source, object);
-        let started = Instant::now();
+    /// The object's size.
+    async fn put(&mut self, object: u64) -> Result<usize> {
+        let kind = self.workload.kind(object);
+        let mut source = self.sources[kind].take().expect("no call has it");
+        self.workload.patterns[kind].stamp(&mut source, object);
         let (source, stored) = self.bucket.put_from(&object.to_string(), source, PutOptions::default()).await;
-        self.source = Some(source);
         stored?;
-        Ok(started.elapsed())
+        Ok(self.sources[kind].insert(source).len())
     }
 
-    /// `None` on a miss.
-    async fn get(&mut self, object: u64, in_full: bool) -> Result<Option<Duration>> {
+    /// The object's size and when it had arrived, or `None` on a miss.
+    async fn get(&mut self, object: u64, in_full: bool) -> Result<Option<(usize, Instant)>> {
         let target = self.target.take().expect("no call has it");
-        let started = Instant::now();
         let (target, found) = self.bucket.get_into(&object.to_string(), target).await;
-        let latency = started.elapsed();
+        let arrived = Instant::now();
         let target = self.target.insert(target);
         let Some(len) = found? else { return Ok(None) };
         ensure!(
-            self.workload.pattern.check(&mut target[..len], object, in_full),
+            self.workload.patterns[self.workload.kind(object)].check(&mut target[..len], object, in_full),
             "a get of object {object} returned other bytes than were put"
         );
-        Ok(Some(latency))
+        Ok(Some((len, arrived)))
     }
 }

@@ -3,12 +3,14 @@
 mod load;
 mod pattern;
 mod row;
+mod schedule;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
 use headrace::{Bucket, BucketInfo, Client, Kind, NodeReport};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 
 use self::{load::Workload, pattern::Pattern, row::Row};
@@ -26,12 +28,17 @@ const DEFAULT_MAX_OBJECTS: u64 = 100_000;
 /// The objects of a benchmark that was killed outright expire this long after it should have ended.
 const LEFTOVER_TTL: Duration = Duration::from_secs(24 * 3600);
 const MAX_WARM_UP: Duration = Duration::from_secs(1);
+/// Describes the working set of a kept bucket, once all of it is there.
+const CONTENTS_KEY: &str = "contents";
+/// New objects are numbered from a random one of these: past any working set, and apart from those of earlier runs.
+const NEW_OBJECTS: std::ops::Range<u64> = 1 << 48..1 << 63;
 
 #[derive(Args)]
 pub struct Bench {
-    /// The size of each object
-    #[arg(long, value_parser = headrace::parse_size, default_value = "1MiB")]
-    size: u64,
+    /// The size of each object. With several, the objects take them in turn
+    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = headrace::parse_size,
+          default_value = "1MiB")]
+    size: Vec<u64>,
     /// Calls in flight. Each number gets a row
     #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "4,8,16,32,64",
           value_parser = value_parser!(u16).range(1..=4096))]
@@ -39,6 +46,18 @@ pub struct Bench {
     /// The share of calls that overwrite an object. The others are gets
     #[arg(long, value_name = "PERCENT", default_value = "0", value_parser = parse_percent)]
     writes: u8,
+    /// Put new objects instead of overwriting, so that the cache fills up and evicts
+    #[arg(long, requires = "writes")]
+    new_keys: bool,
+    /// Start calls at even intervals, and time each from when it was due. The depth then only limits them
+    #[arg(long, value_name = "CALLS_PER_SECOND", value_parser = value_parser!(u32).range(1..))]
+    rate: Option<u32>,
+    /// Spread the calls over this many clients, each with one connection to each node
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=4096))]
+    connections: Option<u16>,
+    /// Use the bucket bench-NAME and leave it, so that later runs with the same objects need not put them again
+    #[arg(long, value_name = "NAME")]
+    keep: Option<String>,
     /// The total size of the objects [default: 1GiB, but at most a quarter of the capacity and 100,000 objects]
     #[arg(long, value_name = "SIZE", value_parser = headrace::parse_size)]
     working_set: Option<u64>,
@@ -53,37 +72,47 @@ pub struct Bench {
 impl Bench {
     pub async fn run(self, connection: &Connection, output: Output) -> Result<Outcome> {
         self.check_memory()?;
-        // A client for each thread, so that each has connections to drive.
-        let clients = (0..connection.threads()).map(|_| connection.client()).collect::<Result<Vec<_>>>()?;
+        let clients = self.clients(connection)?;
         let client = &clients[0];
         let nodes = client.status().await?;
         let transports = transports(&nodes)?;
-        let objects = self.objects(&nodes)?;
+        let workload = Arc::new(Workload {
+            objects: self.objects(&nodes)?,
+            patterns: self.size.iter().map(|&size| Pattern::new(size as usize)).collect(),
+            write_percent: self.writes,
+            next_new: self.new_keys.then(|| fastrand::u64(NEW_OBJECTS).into()),
+            compare_every: self.compare_every,
+        });
 
-        let name = format!("bench-{:08x}", fastrand::u32(..));
+        let name = format!("bench-{}", self.keep.clone().unwrap_or_else(|| format!("{:08x}", fastrand::u32(..))));
         let buckets: Vec<_> = clients.iter().map(|client| client.bucket(&name)).collect();
         let ttl = LEFTOVER_TTL.saturating_add(self.duration.saturating_mul(self.depth.len() as u32));
         let settings = BucketInfo { name: name.clone(), ttl_ms: ttl.as_millis().try_into().ok(), ..Default::default() };
         let rows = interruptible(async {
-            client.create_bucket(settings).await.context("cannot create the temporary bucket")?;
-            if !output.json {
-                output::print(&self.title(objects, &transports))?;
+            match client.create_bucket(settings).await {
+                // A token may be able to use a bucket that it cannot create.
+                Err(error) if matches!(error.kind(), Kind::AlreadyExists | Kind::Denied) && self.keep.is_some() => {}
+                created => _ = created.with_context(|| format!("cannot create the bucket {name}"))?,
             }
-            self.measure(&buckets, objects, output).await
+            if !output.json {
+                output::print(&self.title(&workload, &transports))?;
+            }
+            self.fill(&buckets, &workload, output).await?;
+            self.measure(&buckets, &workload, output).await
         })
         .await;
-        let removed = interruptible(remove(client, &name)).await;
+        let removed = if self.keep.is_some() { Ok(()) } else { interruptible(remove(client, &name)).await };
         if let Err(error) = &removed {
             output.warn(&format!("bucket {name} is left ({error:#}); run `headrace bucket rm --force {name}`"));
         }
 
         let rows = rows?;
         let result = json!({
-            "size": self.size,
-            "objects": objects,
+            "sizes": self.size,
+            "objects": workload.objects,
             "write_percent": self.writes,
             "transports": transports,
-            "threads": clients.len(),
+            "threads": connection.threads(),
             "rows": rows,
         });
         output.show(&result, String::new)?;
@@ -94,18 +123,46 @@ impl Bench {
         })
     }
 
-    async fn measure(&self, buckets: &[Bucket], objects: u64, output: Output) -> Result<Vec<Row>> {
-        let size = self.size as usize;
-        let (write_percent, compare_every) = (self.writes, self.compare_every);
-        let workload = Arc::new(Workload { pattern: Pattern::new(size), objects, write_percent, compare_every });
-        let mut lanes = load::lanes(buckets, &workload, self.max_depth())?;
-        load::fill(&mut lanes, &output.byte_progress(Some(objects * self.size))).await?;
+    fn clients(&self, connection: &Connection) -> Result<Vec<Client>> {
+        let Some(count) = self.connections else {
+            // A client for each thread, so that each has connections to drive.
+            return (0..connection.threads()).map(|_| connection.client()).collect();
+        };
+        ensure!(
+            self.depth.iter().all(|&depth| depth >= count),
+            "some connections would stay idle; make --depth at least --connections"
+        );
+        // If this fails, so does the first socket too many, which says why.
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+        let mut config = connection.client()?.config().clone();
+        config.flows = 1;
+        (0..count).map(|_| Ok(Client::new(config.clone())?)).collect()
+    }
 
+    /// Puts the working set, unless no call needs it or a kept bucket has it.
+    async fn fill(&self, buckets: &[Bucket], workload: &Arc<Workload>, output: Output) -> Result<()> {
+        let (bucket, contents) = (&buckets[0], format!("{} objects of {:?} bytes", workload.objects, self.size));
+        let is_needed = self.writes < 100 || !self.new_keys;
+        if is_needed && bucket.get(CONTENTS_KEY).await?.is_none_or(|found| found != contents) {
+            bucket.delete(CONTENTS_KEY).await?;
+            load::fill(buckets, workload, &output.byte_progress(Some(workload.bytes()))).await?;
+            bucket.put(CONTENTS_KEY, contents).await?;
+        }
+        Ok(())
+    }
+
+    async fn measure(&self, buckets: &[Bucket], workload: &Arc<Workload>, output: Output) -> Result<Vec<Row>> {
+        let mut lanes = load::lanes(buckets, workload, self.max_depth(), self.writes)?;
         let mut rows = Vec::new();
         for depth in self.depth.iter().map(|&depth| usize::from(depth)) {
-            load::run(&mut lanes, depth, MAX_WARM_UP.min(self.duration / 4)).await?;
-            let row =
-                Row::measure(buckets[0].client(), depth, size, load::run(&mut lanes, depth, self.duration)).await?;
+            load::run(&mut lanes, depth, MAX_WARM_UP.min(self.duration / 4), self.rate).await?;
+            let calls = load::run(&mut lanes, depth, self.duration, self.rate);
+            let row = Row::measure(buckets[0].client(), depth, calls).await?;
+            if row.misses > 0 {
+                // The next run in a kept bucket starts afresh.
+                buckets[0].delete(CONTENTS_KEY).await?;
+            }
             if !output.json {
                 output::print(&format!("{}{}", if rows.is_empty() { row::HEADINGS } else { "" }, row.line()))?;
             }
@@ -114,14 +171,20 @@ impl Bench {
         Ok(rows)
     }
 
+    /// The size of one object of each size.
+    fn turn_bytes(&self) -> u64 {
+        self.size.iter().copied().fold(0, u64::saturating_add)
+    }
+
     fn max_depth(&self) -> usize {
         self.depth.iter().copied().max().unwrap_or(1).into()
     }
 
     fn check_memory(&self) -> Result<()> {
-        ensure!(self.size > 0, "--size must be at least 1 byte");
+        ensure!(!self.size.contains(&0), "--size must be at least 1 byte");
         let machine = rustix::system::sysinfo();
-        let needed = self.size.saturating_mul(2 * self.max_depth() as u64 + 1);
+        let buffers = if matches!(self.writes, 0 | 100) { 1 } else { 2 };
+        let needed = self.turn_bytes().saturating_mul(buffers * self.max_depth() as u64 + 3);
         ensure!(
             needed <= machine.totalram * u64::from(machine.mem_unit) / 2,
             "the buffers would take {}, over half of this machine's memory; lower --size or --depth",
@@ -132,25 +195,31 @@ impl Bench {
 
     fn objects(&self, nodes: &[NodeReport]) -> Result<u64> {
         let capacity: u64 = nodes.iter().map(|node| status::space(node).1).sum();
-        let default = DEFAULT_WORKING_SET_BYTES.min(capacity / 4).min(DEFAULT_MAX_OBJECTS * self.size).max(self.size);
+        let (turn_bytes, sizes) = (self.turn_bytes(), self.size.len() as u64);
+        let most = DEFAULT_MAX_OBJECTS / sizes * turn_bytes;
+        let default = DEFAULT_WORKING_SET_BYTES.min(capacity / 4).min(most).max(turn_bytes);
         let working_set = self.working_set.unwrap_or(default);
-        ensure!(working_set >= self.size, "the working set holds no object; make --working-set at least --size");
+        ensure!(
+            working_set >= turn_bytes,
+            "the working set lacks room for an object of each --size; raise --working-set"
+        );
         ensure!(
             working_set <= capacity,
             "a working set of {} does not fit the capacity of {}; lower --working-set or --size",
             units::size(working_set),
             units::size(capacity)
         );
-        Ok(working_set / self.size)
+        Ok(working_set / turn_bytes * sizes)
     }
 
-    fn title(&self, objects: u64, transports: &BTreeSet<String>) -> String {
+    fn title(&self, workload: &Workload, transports: &BTreeSet<String>) -> String {
         let calls = match self.writes {
             0 => "gets".into(),
             100 => "puts".into(),
             writes => format!("calls ({writes}% puts)"),
         };
-        let (size, working_set) = (units::size(self.size), units::size(objects * self.size));
+        let size = Vec::from_iter(self.size.iter().map(|&size| units::size(size))).join(", ");
+        let working_set = units::size(workload.bytes());
         let transports = Vec::from_iter(transports.iter().cloned()).join(" and ");
         format!("Random {size} {calls} over {transports}, working set {working_set}\n")
     }

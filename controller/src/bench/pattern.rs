@@ -11,9 +11,10 @@ pub struct Pattern {
 }
 
 impl Pattern {
+    /// The same in every run, so that one can read what another has put.
     pub fn new(size: usize) -> Self {
         let mut random = vec![0; size];
-        fastrand::fill(&mut random);
+        fastrand::Rng::with_seed(size as u64).fill(&mut random);
         Self { random }
     }
 

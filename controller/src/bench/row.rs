@@ -57,21 +57,16 @@ pub struct Row {
 }
 
 impl Row {
-    pub async fn measure(
-        client: &Client,
-        depth: usize,
-        size: usize,
-        load: impl Future<Output = Result<Counts>>,
-    ) -> Result<Self> {
+    pub async fn measure(client: &Client, depth: usize, load: impl Future<Output = Result<Counts>>) -> Result<Self> {
         let before = Meters::read(client).await?;
         let started = Instant::now();
-        let Counts { hits, misses, puts, latency_ns } = load.await?;
+        let Counts { hits, misses, puts, bytes, latency_ns } = load.await?;
         let seconds = started.elapsed().as_secs_f64();
         let after = Meters::read(client).await?;
 
         // A node that restarts counts from zero again.
         let growth = |meter: fn(&Meters) -> u64| meter(&after).saturating_sub(meter(&before)) as f64;
-        let gib = (hits + puts) as f64 * size as f64 / GIB;
+        let gib = bytes as f64 / GIB;
         let quantile_us = |quantile| latency_ns.value_at_quantile(quantile) as f64 / 1e3;
         let (from_memory, from_drives) = (growth(|meters| meters.memory_hits), growth(|meters| meters.memory_misses));
         Ok(Self {

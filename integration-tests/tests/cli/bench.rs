@@ -39,6 +39,41 @@ fn each_depth_gets_a_row_that_adds_up() {
 }
 
 #[test]
+fn a_rate_limits_the_calls_and_counts_their_wait() {
+    let node = Node::start();
+    let row = |rate| rows(&node.cli(), &format!("--size 4k --working-set 64k --depth 1 --rate {rate}")).remove(0);
+    let slow = row(20);
+    assert!(slow["hits"].as_u64().unwrap() <= 4 && slow["seconds"].as_f64().unwrap() >= 0.2, "{slow}");
+    // No machine keeps up with this, so the last call was due at the start.
+    let late = row(4_000_000_000u32);
+    assert!(late["p999_us"].as_f64().unwrap() > 150_000.0, "{late}");
+}
+
+#[tokio::test]
+async fn a_kept_bucket_is_filled_again_only_for_other_objects() {
+    let node = Node::start();
+    let bucket = node.client().bucket("bench-mine");
+    let head_after = async |flags| {
+        rows(&node.cli(), &format!("--keep mine --working-set 1M --depth 2 {flags}"));
+        bucket.stat("1").await.unwrap().unwrap()
+    };
+    let first = head_after("--size 300,70001").await;
+    assert_eq!(first.size, 70_001);
+    assert_eq!(head_after("--size 300,70001 --writes 50 --new-keys").await.version, first.version);
+    assert_eq!(head_after("--size 5000").await.size, 5000);
+}
+
+#[tokio::test]
+async fn it_opens_as_many_connections_as_asked() {
+    let node = Node::start();
+    let arguments = "bench --size 4k --working-set 4k --depth 40 --connections 40 --rate 100 --duration 1h";
+    let _bench = Process::spawn("bench", node.cli().command(&Vec::from_iter(arguments.split(' '))));
+    let client = node.client();
+    let connections = async || client.status().await.unwrap().remove(0).status.unwrap().connections;
+    eventually("all are open", async || connections().await >= 40).await;
+}
+
+#[test]
 fn it_tells_memory_from_drive() {
     let node = Node::start();
     let memory_share = |working_set| {

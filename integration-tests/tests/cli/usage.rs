@@ -26,6 +26,7 @@ fn mistakes_exit_2_and_name_the_fix() {
         (&["ls", "--token", "wrong"], &["token"]),
         (&["ls", "--transport", "pigeon"], &["tcp"]),
         (&["bench", "--working-set", "1T"], &["--working-set"]),
+        (&["bench", "--connections", "100"], &["--depth"]),
     ];
     for (arguments, words) in mistakes {
         refused(&cli, arguments, words);
