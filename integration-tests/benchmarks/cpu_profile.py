@@ -1,11 +1,23 @@
-"""Where a process spends its CPU, by `perf`."""
+"""Where a node spends its CPU on 1 MiB gets from the drive, by `perf`."""
 
+import argparse
 import re
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from cells import GIB, MIB, Cell, even
+from lone_node import Node, start_drive_node
 from processes import BenchmarkError, output
+from report import Report
+from rounds import Setup
 
+SECONDS = 1.5
+WORKING_SET_BYTES = 2 * GIB
+# Frames and sums are copied too, which stays below this. A pass over the payload would take several times as much.
+NEGLIGIBLE_PERCENT = 2
+START_S = 0.3
 PINNING, COPY, CHECKSUM = "page pinning", "copies in user space", "checksums"
 # A sample belongs to the first pattern that its stack matches. A frame is "FUNCTION (FILE)", innermost first.
 CATEGORIES = {
@@ -19,8 +31,31 @@ CATEGORIES = {
 }
 
 
-def record(pid: int, seconds: int, path: Path) -> None:
-    output(["perf", "record", "-e", "cpu-clock", "-g", "-p", pid, "-o", path, "--no-buildid-cache", "sleep", seconds])
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--keep-profile", type=Path, metavar="FOLDER", help="where to leave perf's files")
+
+
+def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
+    cell, title = even(MIB, 16), "% of the node's samples"
+    with start_drive_node(setup, WORKING_SET_BYTES) as node, node.holding(cell, WORKING_SET_BYTES) as objects:
+        path = (arguments.keep_profile or setup.scratch) / "perf.data"
+        record(node, cell, objects, path)
+    for name, percent in percentages(path).items():
+        if name in (PINNING, COPY, CHECKSUM):
+            report.judge(title, name, "TCP", percent, NEGLIGIBLE_PERCENT, at_most=True)
+        else:
+            report.add(title, name, "TCP", percent)
+
+
+def record(node: Node, cell: Cell, objects: list[str], path: Path) -> None:
+    """Profiles the node while it serves gets over TCP."""
+    seconds = node.setup.seconds
+    with ThreadPoolExecutor() as pool:
+        gets = pool.submit(node.bench, cell, *objects, "--transport=tcp", seconds=seconds + 2 * START_S)
+        time.sleep(START_S)
+        flags = ["-e", "cpu-clock", "-g", "-p", str(node.server.pid), "-o", str(path), "--no-buildid-cache"]
+        output(["perf", "record", *flags, "sleep", str(seconds)])
+        gets.result()
 
 
 def percentages(path: Path) -> dict[str, float]:

@@ -1,67 +1,102 @@
-"""Random gets over TCP from a working set eight times the node's memory, beside fio and iperf3."""
+"""Random gets from the drive, beside fio, iperf3, nginx and MinIO."""
 
 import argparse
-from pathlib import Path
+import itertools
+import os
+import random
+from collections.abc import Mapping
+from functools import partial
 
-import cpu_profile
-from limits import Fio, iperf3
-from lone_node import MEMORY_PERCENT, Node, start_node
-from processes import BenchmarkError, Words, spawn
-from rounds import MIB, THROUGHPUT, Contender, Setup, Target, interleave, judge, print_table
+from cells import CELLS, KIB, MIB, Cell, even
+from files import make_file
+from limits import Fio, iperf3, lower_limit
+from lone_node import COPYING, Node, start_drive_node
+from minio import start_minio
+from processes import BenchmarkError
+from report import Report
+from rounds import CALLS, FROM_MEMORY, SAME_HOST, SERVER_CPU, THROUGHPUT, Contender, Figures, Setup, metered
+from web import random_ranges, start_nginx
 
-SHARE_OF_LIMIT = 0.7
+SECONDS = 0.5
 # Above this, the gets would say more about memory than about the drive.
 MAX_MEMORY_PERCENT = 15
-# Frames and sums are copied too, which stays below this. A pass over the payload would take several times as much.
-NEGLIGIBLE_PERCENT = 2
+# At this cost one core fills a link of 400 Gb/s.
+LINE_RATE_MS_PER_GIB = 21
+RANGES = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--seconds", type=int, default=3, help="the length of one measurement")
-    parser.add_argument("--memory-mib", type=int, default=256, help="the node's memory, which holds its memory tier")
-    parser.add_argument("--size-kib", type=int, default=1024, help="the size of a get")
-    parser.add_argument("--depth", type=int, default=16, help="gets in flight")
-    parser.add_argument("--profile", type=Path, metavar="FILE", help="also record the node with perf, into this file")
+    parser.add_argument("--working-set-mib", type=int, default=4096, help="sixteen times the node's memory")
 
 
-def run(setup: Setup, arguments: argparse.Namespace) -> bool:
-    size, depth, seconds = arguments.size_kib << 10, arguments.depth, arguments.seconds
-    memory = arguments.memory_mib * MIB
-    working_set = 8 * memory
-    flags = ["--transport=tcp", f"--size={size}", f"--working-set={working_set}"]
-    fio = Fio(setup.scratch, working_set)
-    with start_node(setup, capacity_bytes=2 * working_set, memory_bytes=memory) as node:
-        contenders: dict[str, Contender] = {
-            "fio": lambda: fio.random_reads(size, depth, seconds),
-            "iperf3": lambda: iperf3(setup.scratch, seconds),
-            "headrace": lambda: node.bench([*flags, f"--depth={depth}", f"--duration={seconds}s"]),
+def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
+    working_set = arguments.working_set_mib * MIB
+    fio = Fio(setup, working_set)
+    with (
+        start_drive_node(setup, working_set) as node,
+        start_nginx(setup, fio.path) as (nginx, nginx_url),
+        start_minio(setup) as minio,
+        iperf3(setup, to_server=False) as network,
+    ):
+        minio_url = minio.publish(fio.path)
+
+        def from_minio(cell: Cell) -> Figures:
+            minio.leave_page_cache()
+            return metered([minio.server], partial(random_ranges, setup, minio_url, cell, working_set))
+
+        for _, (*alike,) in itertools.groupby(setup.chosen(CELLS), lambda cell: cell.sizes):
+            with node.holding(alike[0], working_set) as objects:
+                for cell in alike:
+                    copying = partial(node.as_job.bench, cell, *objects, "--transport=tcp")
+                    contenders: dict[str, Contender] = {
+                        **node.benches(cell, *objects),
+                        **({} if setup.host.shell else {f"Headrace, {COPYING}": copying}),
+                        "fio": fio.alone(fio.job(cell, "randread")),
+                        **({"iperf3": network} if cell.reaches(MIB) else {}),
+                        "nginx": partial(metered, [nginx], partial(random_ranges, setup, nginx_url, cell, working_set)),
+                        "MinIO": partial(from_minio, cell),
+                    }
+                    judge(setup, report, cell, setup.interleave(contenders, cell.name))
+        title = "a 4 KiB range of a large object"
+        report.judge(title, "KiB read from the drive", "at most", range_cost(node) / KIB, 32, at_most=True)
+
+
+def judge(setup: Setup, report: Report, cell: Cell, results: Mapping[str, Figures]) -> None:
+    title, fio = report.compare("gets from the drive", cell.name, results), results["fio"]
+    report.plot(title, results)
+    for name in setup.transports:
+        ours = results[f"Headrace, {name}"]
+        if ours[FROM_MEMORY] > MAX_MEMORY_PERCENT:
+            raise BenchmarkError(f"{ours[FROM_MEMORY]:.0f}% of the gets came from memory; raise --working-set-mib")
+        if name != SAME_HOST and cell == even(4 * KIB, 64):
+            report.judge(title, f"{name} / fio's IOPS", cell.name, ours[CALLS] / fio[CALLS], 0.8)
+        if not cell.reaches(MIB):
+            continue
+        if name != SAME_HOST:
+            share = ours[THROUGHPUT] / lower_limit(results)
+            report.judge(title, f"{name} / the lower of fio and iperf3", cell.name, share, 0.9)
+            report.judge(title, f"{name} / nginx", cell.name, ours[THROUGHPUT] / results["nginx"][THROUGHPUT], 2.5)
+            continue
+        report.judge(title, f"{name} / fio", cell.name, ours[THROUGHPUT] / fio[THROUGHPUT], 0.9)
+        costs = {
+            "the node": ours[SERVER_CPU],
+            "fio": fio[SERVER_CPU],
+            "a core that fills 400 Gb/s": LINE_RATE_MS_PER_GIB,
         }
-        results = interleave(contenders, setup.rounds)
-        print_table(f"{arguments.size_kib} KiB x{depth} from {working_set // MIB} MiB", results)
-        ours, limit = results["headrace"], min(results["fio"][THROUGHPUT], results["iperf3"][THROUGHPUT])
-        targets = [
-            Target("headrace / the lower of fio and iperf3", ours[THROUGHPUT] / limit, SHARE_OF_LIMIT),
-            Target(MEMORY_PERCENT, ours[MEMORY_PERCENT], MAX_MEMORY_PERCENT, at_most=True),
-        ]
-        if arguments.profile:
-            record_gets(node, flags, depth, seconds, arguments.profile)
-            targets += judge_profile(arguments.profile)
-    return judge(targets)
+        cpu_title = "same-host gets from the drive, CPU ms/GiB"
+        for row, cost in costs.items():
+            report.add(cpu_title, row, cell.name, cost)
+        report.judge(cpu_title, "the node / fio", cell.name, ours[SERVER_CPU] / fio[SERVER_CPU], 1.25, at_most=True)
 
 
-def record_gets(node: Node, flags: Words, depth: int, seconds: int, path: Path) -> None:
-    # The first row shows that the puts are over. The recording starts with the second, and ends before the third does.
-    rows = [f"--depth={depth},{depth},{depth}", f"--duration={seconds}s"]
-    with spawn([node.command, "bench", *flags, *rows], node.env) as bench:
-        if any(line.split()[:1] == [str(depth)] for line in bench.stdout or ()):
-            cpu_profile.record(node.pid, seconds, path)
-        _, errors = bench.communicate()
-    if bench.returncode:
-        raise BenchmarkError(f"headrace bench failed: {errors}")
-
-
-def judge_profile(path: Path) -> list[Target]:
-    shares = cpu_profile.percentages(path)
-    print_table("the node's CPU", {name: {"%": percent} for name, percent in shares.items()})
-    unwanted = (cpu_profile.PINNING, cpu_profile.COPY, cpu_profile.CHECKSUM)
-    return [Target(f"% in {name}", shares[name], NEGLIGIBLE_PERCENT, at_most=True) for name in unwanted]
+def range_cost(node: Node) -> int:
+    """The most that the drive reads for one of some ranges at random offsets."""
+    node.cli("bucket", "create", "ranges")
+    node.cli("put", "ranges/large", make_file(node.setup.scratch / "large", 64))
+    totals = [node.status()["drives"][0]["read_bytes"]]
+    for offset in random.Random(1).sample(range(63 * MIB), RANGES):
+        node.cli("get", "ranges/large", f"--offset={offset}", "--length=4KiB", "-o", os.devnull)
+        totals.append(node.status()["drives"][0]["read_bytes"])
+    if totals[-1] == totals[0]:
+        raise BenchmarkError("no range came from the drive")
+    return int(max(after - before for before, after in itertools.pairwise(totals)))

@@ -5,13 +5,16 @@ import os
 import random
 import shutil
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
+from cells import GIB, MIB
 from lone_node import Node, start_node
 from minio import Minio, start_minio
 from processes import output
-from rounds import GIB, MIB, Contender, Figures, Setup, Target, interleave, judge, print_table, timed
+from report import Report
+from rounds import ELAPSED, THROUGHPUT, Contender, Figures, Setup, metered, timed
 
 SPEED_UP = 2
 FILES_PER_FOLDER = 500
@@ -27,40 +30,41 @@ RCLONE_FLAGS = [
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--file-mib", type=int, default=4096, help="the size of the large file")
     parser.add_argument("--files", type=int, default=50_000, help="how many small files, of 0.5 to 16 KiB")
-    parser.add_argument("--transport", default="tcp", help="Headrace's transport")
+    parser.add_argument("--folder-rounds", type=int, default=1, help="for the small files, which take rclone minutes")
 
 
-def run(setup: Setup, arguments: argparse.Namespace) -> bool:
-    sources = {
-        f"{arguments.file_mib} MiB file": make_file(setup.scratch / "large", arguments.file_mib),
-        f"{arguments.files} files": make_folder(setup.scratch / "small", arguments.files),
+def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
+    makers = {
+        f"a file of {arguments.file_mib:,} MiB": partial(make_file, setup.scratch / "large", arguments.file_mib),
+        f"{arguments.files:,} small files": partial(make_folder, setup.scratch / "small", arguments.files),
     }
-    capacity = GIB + 3 * (arguments.file_mib * MIB + arguments.files * SMALL_FILE_BYTES.stop) // 2
-    with start_node(setup, capacity, memory_bytes=GIB) as node, start_minio(setup.scratch) as minio:
-        node.env["HEADRACE_TRANSPORT"] = arguments.transport
-        contenders: dict[str, Contender] = {}
-        for name, source in sources.items():
-            copy = setup.scratch / "copy"
-            for tool in (Rclone(minio), Headrace(node)):
-                contenders[f"put {name}, {tool.name}"] = partial(put, tool, source)
-                contenders[f"get {name}, {tool.name}"] = partial(get, tool, source, copy)
-        results = interleave(contenders, setup.rounds)
-    cells = [f"{verb} {name}" for name in sources for verb in ("put", "get")]
-    seconds = {name: figures["seconds"] for name, figures in results.items()}
-    print_table("", dict(sorted(results.items())))
-    return judge(
-        Target(f"{cell}, speed-up", seconds[f"{cell}, rclone"] / seconds[f"{cell}, headrace"], SPEED_UP)
-        for cell in cells
-    )
+    capacity = GIB + 3 * max(arguments.file_mib * MIB, arguments.files * SMALL_FILE_BYTES.stop) // 2
+    with start_node(setup, capacity, GIB) as node, start_minio(setup) as minio:
+        node.env["HEADRACE_TRANSPORT"] = setup.transports[setup.networks()[0]]
+        tools = (Headrace(node), Rclone(minio))
+        for name in (name for name in makers if setup.only in name):
+            source = makers[name]()
+            contenders: dict[str, Contender] = {}
+            for tool in tools:
+                contenders[f"put {tool.name}"] = partial(put, tool, source)
+                contenders[f"get {tool.name}"] = partial(get, tool, source, setup.scratch / "copy")
+            rounds = max(1, arguments.folder_rounds) if source.is_dir() else setup.rounds
+            results = replace(setup, rounds=rounds).interleave(contenders, name)
+            for verb in ("put", "get"):
+                ours, theirs = (results[f"{verb} {tool.name}"] for tool in tools)
+                title = report.compare("files", f"{verb} {name}", {"headrace": ours, "rclone": theirs}, ELAPSED)
+                report.judge(title, "speed-up", f"{verb} {name}", ours[THROUGHPUT] / theirs[THROUGHPUT], SPEED_UP)
 
 
 class Headrace:
     name = "headrace"
 
     def __init__(self, node: Node) -> None:
-        self.node = node
+        self.node, self.server = node, node.server
+        node.cli("bucket", "create", "files")
 
-    def create_bucket(self) -> None:
+    def empty_bucket(self) -> None:
+        self.node.cli("bucket", "rm", "--force", "files")
         self.node.cli("bucket", "create", "files")
 
     def put(self, source: Path) -> None:
@@ -69,18 +73,16 @@ class Headrace:
     def get(self, copy: Path, is_folder: bool) -> None:
         self.node.cli("get", "files/data", "-o", copy, *["-r"] * is_folder)
 
-    def remove_bucket(self) -> None:
-        self.node.cli("bucket", "rm", "--force", "files")
-
 
 class Rclone:
     name = "rclone"
 
     def __init__(self, minio: Minio) -> None:
-        self.minio = minio
+        self.minio, self.server = minio, minio.server
+        minio.rclone("mkdir", "minio:files")
 
-    def create_bucket(self) -> None:
-        self.minio.rclone("mkdir", "minio:files")
+    def empty_bucket(self) -> None:
+        self.minio.rclone("delete", "minio:files", "--checkers=16")
 
     def put(self, source: Path) -> None:
         self.minio.rclone("copyto", source, "minio:files/data", *RCLONE_FLAGS)
@@ -92,31 +94,34 @@ class Rclone:
             # On loopback one stream is several times as fast as the default four.
             self.minio.rclone("copyto", "minio:files/data", copy, *RCLONE_FLAGS, "--multi-thread-streams=0")
 
-    def remove_bucket(self) -> None:
-        self.minio.rclone("purge", "minio:files", "--checkers=16")
-
 
 def put(tool: Headrace | Rclone, source: Path) -> Figures:
-    tool.create_bucket()
-    return timed_alone(lambda: tool.put(source))
+    tool.empty_bucket()
+    return timed_alone(tool, source, lambda: tool.put(source), is_read=False)
 
 
 def get(tool: Headrace | Rclone, source: Path, copy: Path) -> Figures:
-    """Fetches what `put` stored, compares it, and clears both away."""
-    figures = timed_alone(lambda: tool.get(copy, source.is_dir()))
+    """Fetches what `put` stored, compares it, and removes the copy."""
+    figures = timed_alone(tool, source, lambda: tool.get(copy, source.is_dir()), is_read=True)
     output(["diff", "--recursive", "--brief", source, copy])
     if copy.is_dir():
         shutil.rmtree(copy)
     else:
         copy.unlink()
-    tool.remove_bucket()
     return figures
 
 
-def timed_alone(work: Callable[[], None]) -> Figures:
+def timed_alone(tool: Headrace | Rclone, source: Path, work: Callable[[], None], is_read: bool) -> Figures:
     """Nobody pays for writing back what the one before left in the page cache."""
     os.sync()
-    return timed(work)
+    size = size_of(source)
+    figures = metered([tool.server], partial(timed, size, work), is_read)
+    return {ELAPSED: size / GIB / figures[THROUGHPUT], **figures}
+
+
+@cache
+def size_of(source: Path) -> int:
+    return sum(file.stat().st_size for file in (source, *source.glob("*/*")) if file.is_file())
 
 
 def make_file(path: Path, mib: int) -> Path:

@@ -3,17 +3,18 @@
 import argparse
 import os
 import random
-import sys
+import tempfile
 from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from cells import MIB
 from lone_node import start_node
 from processes import BenchmarkError
 from python_overhead import import_built_package
-from rounds import MIB, Figures, Setup, Target, judge, print_table
+from report import Report
+from rounds import Figures, Setup
 
 ZIPF_EXPONENT = 0.99
 # Keys from here on belong to the scan, and are not counted.
@@ -30,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--object-kib", type=int, default=256, help="the size of each object, at most 4096")
 
 
-def run(setup: Setup, arguments: argparse.Namespace) -> bool:
-    import_built_package(setup.binaries / "libheadrace_python.so")
+def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
+    import_built_package(setup.binaries)
     capacity, size = arguments.capacity_mib * MIB, arguments.object_kib << 10
     slots = capacity // size
     workloads = {
@@ -39,21 +40,15 @@ def run(setup: Setup, arguments: argparse.Namespace) -> bool:
         "Zipf": (zipf(slots, with_scan=False), "evict"),
         "Zipf beside a scan": (zipf(slots, with_scan=True), "evict"),
     }
-    results = {}
-    for number, (name, (trace, when_full)) in enumerate(workloads.items()):
-        own = replace(setup, scratch=setup.scratch / str(number))
-        results[name] = {**measure(own, trace, when_full, capacity, size), LRU_HITS: lru_hits(trace, slots)}
-        print(f"{name}: {results[name][HITS]:.1f} {HITS}", file=sys.stderr)
-    print_table("", {name: dict(sorted(figures.items())) for name, figures in results.items()})
-    kept, alone, scanned = results.values()
-    return judge(
-        [
-            Target("epochs, % hits", kept[HITS], 60),
-            Target("Zipf, hits over LRU's", alone[HITS] / alone[LRU_HITS], 1),
-            Target("beside a scan, share of the hits without one", scanned[HITS] / alone[HITS], 0.9),
-            Target("most % extra writes", max(figures[EXTRA] for figures in results.values()), 30, at_most=True),
-        ]
-    )
+    title, hits = "hit rates", []
+    for name, (trace, when_full) in workloads.items():
+        figures, ideal = measure(setup, trace, when_full, capacity, size), lru_hits(trace, slots)
+        report.judge(title, f"{HITS}, for epochs", name, figures[HITS], 60, applies=when_full == "keep")
+        report.add(title, LRU_HITS, name, ideal)
+        report.judge(title, EXTRA, name, figures[EXTRA], 30, at_most=True)
+        report.judge(title, "hits / LRU's", name, figures[HITS] / ideal, 1)
+        hits.append(figures[HITS])
+    report.judge(title, "hits / those without the scan", name, hits[-1] / hits[-2], 0.9)
 
 
 def epochs(slots: int) -> Trace:
@@ -90,7 +85,7 @@ def lru_hits(trace: Trace, slots: int) -> float:
 def measure(setup: Setup, trace: Trace, when_full: str, capacity: int, size: int) -> Figures:
     import headrace
 
-    (warm_up, counted), origin = trace, setup.scratch / "origin"
+    (warm_up, counted), origin = trace, Path(tempfile.mkdtemp(dir=setup.scratch))
     make_files(origin, {*warm_up, *counted}, size)
     with start_node(setup, capacity, 64 * MIB, {"HEADRACE_ORIGIN_ROOT": str(origin)}) as node:
         node.cli("bucket", "create", "data", f"--origin=file://{origin}", f"--when-full={when_full}")
@@ -116,7 +111,6 @@ def measure(setup: Setup, trace: Trace, when_full: str, capacity: int, size: int
 
 def make_files(folder: Path, keys: set[int], size: int) -> None:
     """They are sparse, so they take no space."""
-    folder.mkdir(parents=True)
     for key in keys:
         (folder / str(key)).touch()
         os.truncate(folder / str(key), size)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import secrets
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -11,10 +12,11 @@ from typing import Any, Protocol
 
 import mooncake
 import numpy as np
-from lone_node import start_node
+from cells import GIB, MIB
+from lone_node import COPYING, Node, start_node
 from mooncake.store import MooncakeDistributedStore
-from processes import LOOPBACK, BenchmarkError, Words, free_port, server
-from rounds import GIB, MIB, Setup
+from processes import BenchmarkError, Server, Words, free_port
+from rounds import Setup
 from valkey import Valkey
 
 import headrace
@@ -25,22 +27,27 @@ PAYLOAD = os.urandom(32 * MIB)
 
 @dataclass(frozen=True)
 class Calls:
-    """A put of `values` under some keys, and a get. `fetch` is a get that returns what it got."""
+    """Puts of `values` under new keys and old ones, and a get. `fetch` is a get that returns what it got."""
 
     values: Sequence[Any]
     put: Callable[[list[str]], None]
+    overwrite: Callable[[list[str]], None]
     get: Callable[[list[str]], None]
     fetch: Callable[[list[str]], Sequence[Any]]
 
-    def verify(self, batches: Sequence[list[str]]) -> None:
-        """Also warms the caches up."""
+    def fill(self, batches: Sequence[list[str]]) -> None:
+        """Also warms the caches up, and checks what comes back."""
+        for keys in batches:
+            self.put(keys)
         expected = list(map(bytes, self.values))
-        for keys in [*batches] * 3:
+        for keys in batches:
             self.get(keys)
         expect(list(map(bytes, self.fetch(batches[0]))), expected)
 
 
 class Store(Protocol):
+    servers: list[Server]
+
     def prepare(self, sizes: list[int]) -> Calls: ...
     def clear(self) -> None: ...
 
@@ -61,12 +68,15 @@ def refetch(memory: Any, targets: list[Any], get: Callable[[list[str]], None], k
 
 
 class Headrace:
-    def __init__(self, env: dict[str, str], transport: str) -> None:
-        self.client = headrace.Client(env["HEADRACE_ENDPOINT"], token=env["HEADRACE_TOKEN"], transport=transport)
-        self.name = transport
+    def __init__(self, node: Node, transport: str, is_job: bool = False) -> None:
+        def client(env: dict[str, str]) -> headrace.Client:
+            return headrace.Client(env["HEADRACE_ENDPOINT"], token=env["HEADRACE_TOKEN"], transport=transport)
+
+        self.servers, self.name = [node.server], "job" if is_job else transport
+        self.admin, self.client = client(node.env), client((node.as_job if is_job else node).env)
         self.source, self.target = self.client.allocate(len(PAYLOAD)), self.client.allocate(len(PAYLOAD))
         self.source[:] = PAYLOAD
-        self.client.create_bucket(self.name)
+        self.admin.create_bucket(self.name)
 
     def prepare(self, sizes: list[int]) -> Calls:
         bucket, values, targets = self.client.bucket(self.name), cut(self.source, sizes), cut(self.target, sizes)
@@ -77,26 +87,31 @@ class Headrace:
         def get(keys: list[str]) -> None:
             expect(bucket.get_many_into(keys, targets), sizes)
 
-        return Calls(values, put, get, lambda keys: refetch(self.target, targets, get, keys))
+        return Calls(values, put, put, get, lambda keys: refetch(self.target, targets, get, keys))
 
     def clear(self) -> None:
-        self.client.remove_bucket(self.name)
-        self.client.create_bucket(self.name)
+        self.admin.remove_bucket(self.name)
+        self.admin.create_bucket(self.name)
         self.client.bucket(self.name).info()
 
 
 class Mooncake:
-    def __init__(self, folder: Path, servers: ExitStack) -> None:
+    def __init__(self, setup: Setup, servers: ExitStack) -> None:
         programs, (master, metrics, holder) = Path(mooncake.__file__).parent, [free_port() for _ in range(3)]
-        pooled = {"MC_TCP_ENABLE_CONNECTION_POOL": "1"}
-        os.environ.update(pooled, GLOG_minloglevel="2")
-        words: Words = [programs / "mooncake_master", f"--rpc_address={LOOPBACK}", f"--rpc_port={master}"]
-        start(servers, folder, [*words, f"--metrics_host={LOOPBACK}", f"--metrics_port={metrics}"], master, pooled)
-        words = [programs / "mooncake_client", f"--host={LOOPBACK}", f"--port={holder}", "--threads=2"]
-        words = [*words, "--metadata_server=P2PHANDSHAKE", f"--master_server_address={LOOPBACK}:{master}"]
-        start(servers, folder, [*words, f"--global_segment_size={MEMORY_BYTES // GIB} GB"], holder, pooled)
+        host, protocol = setup.host, setup.transports[setup.networks()[0]]
+        pooled, master_address = {"MC_TCP_ENABLE_CONNECTION_POOL": "1"}, f"{host.address}:{master}"
+        os.environ.update(pooled)
+        words: Words = [programs / "mooncake_master", f"--rpc_address={host.address}", f"--rpc_port={master}"]
+        words = [*words, f"--metrics_host={host.address}", f"--metrics_port={metrics}"]
+        self.servers = [servers.enter_context(host.serve("mooncake-master", words, master, pooled))]
+        words = [programs / "mooncake_client", f"--host={host.address}", f"--port={holder}", "--threads=2"]
+        words = [*words, "--metadata_server=P2PHANDSHAKE", f"--master_server_address={master_address}"]
+        words = [*words, f"--protocol={protocol}", f"--global_segment_size={MEMORY_BYTES // GIB} GB"]
+        self.servers.append(servers.enter_context(host.serve("mooncake-holder", words, holder, pooled)))
+        with socket.create_connection((host.address, master)) as probe:
+            own_address = probe.getsockname()[0]
         self.store = MooncakeDistributedStore()
-        expect(self.store.setup(LOOPBACK, "P2PHANDSHAKE", 0, 128 * MIB, "tcp", "", f"{LOOPBACK}:{master}"), 0)
+        expect(self.store.setup(own_address, "P2PHANDSHAKE", 0, 128 * MIB, protocol, "", master_address), 0)
         servers.callback(self.store.close)
         self.source, self.target = np.frombuffer(PAYLOAD, np.uint8).copy(), np.zeros(len(PAYLOAD), np.uint8)
         for memory in (self.source, self.target):
@@ -109,20 +124,28 @@ class Mooncake:
         def put(keys: list[str]) -> None:
             expect(any(self.store.batch_put_from(keys, sources, sizes)), False)
 
+        def overwrite(keys: list[str]) -> None:
+            expect(any(self.store.batch_upsert_from(keys, sources, sizes)), False)
+
         def get(keys: list[str]) -> None:
             expect(self.store.batch_get_into(keys, into, sizes), sizes)
 
-        return Calls(values, put, get, lambda keys: refetch(self.target, targets, get, keys))
+        return Calls(values, put, overwrite, get, lambda keys: refetch(self.target, targets, get, keys))
 
     def clear(self) -> None:
         self.store.remove_all(True)
 
 
 class ValkeyStore:
-    def __init__(self, folder: Path, servers: ExitStack) -> None:
-        port = free_port()
-        start(servers, folder, ["valkey-server", "--bind", LOOPBACK, "--port", port, "--save", ""], port, {})
-        self.client: Any = Valkey(LOOPBACK, port)
+    def __init__(self, setup: Setup, servers: ExitStack) -> None:
+        host, port, password = setup.host, free_port(), secrets.token_hex()
+        # More threads than a quarter of the cores would take them from the client.
+        threads = min(max(1, len(os.sched_getaffinity(0)) // 4), 8)
+        text = f'bind {host.address}\nport {port}\nsave ""\nrequirepass {password}\nio-threads {threads}\n'
+        self.servers = [
+            servers.enter_context(host.serve("valkey", ["valkey-server", host.write("valkey.conf", text)], port))
+        ]
+        self.client: Any = Valkey(host.address, port, password=password)
 
     def prepare(self, sizes: list[int]) -> Calls:
         values = cut(memoryview(PAYLOAD), sizes)
@@ -133,25 +156,17 @@ class ValkeyStore:
         def get(keys: list[str]) -> None:
             expect(list(map(len, self.client.mget(keys))), sizes)
 
-        return Calls(values, put, get, self.client.mget)
+        return Calls(values, put, put, get, self.client.mget)
 
     def clear(self) -> None:
         self.client.flushall()
 
 
-def start(servers: ExitStack, folder: Path, words: Words, port: int, env: dict[str, str]) -> None:
-    def is_listening() -> bool:
-        with socket.socket() as probe:
-            return probe.connect_ex((LOOPBACK, port)) == 0
-
-    servers.enter_context(server(words, folder / f"{Path(str(words[0])).name}.log", is_listening, env))
-
-
 def start_all(setup: Setup, servers: ExitStack) -> dict[str, Store]:
-    node = servers.enter_context(start_node(setup, capacity_bytes=2 * GIB, memory_bytes=MEMORY_BYTES))
+    node = servers.enter_context(start_node(setup, 2 * GIB, MEMORY_BYTES))
     return {
-        "Headrace TCP": Headrace(node.env, "tcp"),
-        "Headrace local": Headrace(node.env, "local"),
-        "Mooncake": Mooncake(setup.scratch, servers),
-        "Valkey": ValkeyStore(setup.scratch, servers),
+        **{f"Headrace, {name}": Headrace(node, transport) for name, transport in setup.transports.items()},
+        **({} if setup.host.shell else {f"Headrace, {COPYING}": Headrace(node, "tcp", is_job=True)}),
+        "Mooncake": Mooncake(setup, servers),
+        "Valkey": ValkeyStore(setup, servers),
     }

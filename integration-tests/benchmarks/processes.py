@@ -1,18 +1,35 @@
-"""Child processes that cannot outlive the benchmark, and that take no settings from the user's environment."""
+"""Programs, here or on another host, that cannot outlive the benchmark and take no settings from the user's environment."""
 
 import os
-import shutil
+import re
+import shlex
+import signal
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 LOOPBACK = "127.0.0.1"
 START_TIMEOUT_S = 60
+STOP_TIMEOUT_S = 20
+# Killing ssh ends nothing on its far side, so the shell there kills the program once its own input closes.
+LEASH = """{{ exec 3<&0; setsid {} </dev/null & child=$!
+(read -r _ <&3; kill -KILL -$child) >/dev/null 2>&1 & wait $child; exit; }}
+"""
+# A process's CPU clock, as clock_getcpuclockid names it, is much finer than the ticks in /proc.
+USAGE = """
+import os, sys, time
+pids = [int(sys.argv[1]), *map(int, os.popen(f"pgrep -P {sys.argv[1]}"))]
+print(sum(time.clock_gettime(~pid << 3 | 2) for pid in pids))
+print(sum(int(open(f"/proc/{pid}/io").read().split("read_bytes:")[1].split()[0]) for pid in pids))
+"""
 
 Words = Sequence[str | int | Path]
+Variables = Mapping[str, str]
 
 
 class BenchmarkError(Exception):
@@ -21,49 +38,98 @@ class BenchmarkError(Exception):
 
 @contextmanager
 def spawn(
-    words: Words, env: Mapping[str, str] | None = None, log: Path | None = None
+    words: Words, env: Variables | None = None, log: Path | None = None, shell: Sequence[str] = ()
 ) -> Iterator[subprocess.Popen[str]]:
-    """Runs a program until the block ends. Its output goes to `log`, or else to pipes."""
-    if not shutil.which(str(words[0])):
-        raise BenchmarkError(f"{words[0]} is missing; run scripts/setup --tests")
-    with (
-        open(log or os.devnull, "w") as file,
-        subprocess.Popen(
-            ["setpriv", "--pdeathsig", "KILL", *map(str, words)],
-            env={"PATH": os.environ["PATH"], **(env or {})},
-            stdin=subprocess.DEVNULL,
+    """Runs a program and its children until the block ends. Its output goes to `log`, or else to pipes."""
+    command, env = list(map(str, words)), {"PATH": os.environ["PATH"], **(env or {})}
+    far_end, near_end = os.pipe()
+    with open(far_end) as script, open(near_end, "w") as leash, open(log or os.devnull, "w") as file:
+        if shell:
+            settings = (f"{name}={value}" for name, value in env.items())
+            print(LEASH.format(shlex.join(["env", "-i", *settings, *command])), end="", file=leash, flush=True)
+            command, env = [*shell, "sh"], dict(os.environ)
+        with subprocess.Popen(
+            ["setpriv", "--pdeathsig", "TERM", *command],
+            env=env,
+            stdin=script,
             stdout=file if log else subprocess.PIPE,
             stderr=file if log else subprocess.PIPE,
             text=True,
-        ) as process,
-    ):
-        try:
-            yield process
-        finally:
-            process.kill()
+            process_group=0,
+        ) as process:
+            try:
+                yield process
+            finally:
+                leash.close()
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(STOP_TIMEOUT_S if shell else 0)
+                if process.returncode is None:
+                    os.killpg(process.pid, signal.SIGKILL)
 
 
-def output(words: Words, env: Mapping[str, str] | None = None) -> str:
+def output(words: Words, env: Variables | None = None, shell: Sequence[str] = ()) -> str:
     """Runs a program that must succeed."""
-    with spawn(words, env) as process:
+    with spawn(words, env, shell=shell) as process:
         stdout, stderr = process.communicate()
     if process.returncode:
-        raise BenchmarkError(f"{' '.join(map(str, words))} exited {process.returncode}:\n{stderr or stdout}")
+        raise BenchmarkError(
+            f"{shlex.join([*shell, *map(str, words)])} exited {process.returncode}:\n{stderr or stdout}"
+        )
     return stdout
 
 
-@contextmanager
-def server(
-    words: Words, log: Path, is_ready: Callable[[], bool], env: Mapping[str, str] | None = None
-) -> Iterator[subprocess.Popen[str]]:
-    """Like `spawn`, but waits until the program serves."""
-    with spawn(words, env, log) as process:
-        deadline = time.monotonic() + START_TIMEOUT_S
-        while not is_ready():
-            if process.poll() is not None or time.monotonic() > deadline:
-                raise BenchmarkError(f"{words[0]} did not start:\n{log.read_text()}")
-            time.sleep(0.05)
-        yield process
+@dataclass(frozen=True)
+class Host:
+    """Where servers run and keep their files. Their logs stay on this host."""
+
+    folder: Path
+    logs: Path
+    address: str = LOOPBACK
+    shell: Sequence[str] = ()
+
+    def output(self, words: Words, env: Variables | None = None) -> str:
+        return output(words, env, self.shell)
+
+    def write(self, name: str, text: str) -> Path:
+        self.output(["sh", "-c", 'printf %s "$1" >"$0"', self.folder / name, text])
+        return self.folder / name
+
+    def listens_on(self, port: int) -> bool:
+        with suppress(OSError), socket.create_connection((self.address, port), timeout=5):
+            return True
+        return False
+
+    @contextmanager
+    def serve(
+        self, name: str, words: Words, ready: int | str | Callable[[], bool], env: Variables | None = None
+    ) -> Iterator["Server"]:
+        """Starts a program, and waits for its port, a pattern in its log, or a condition."""
+        log = self.logs / f"{name}.log"
+
+        def is_ready() -> bool:
+            if isinstance(ready, str):
+                return bool(re.search(ready, log.read_text()))
+            return self.listens_on(ready) if isinstance(ready, int) else ready()
+
+        with spawn(["sh", "-c", 'echo "process $$"; exec "$@"', "sh", *words], env, log, self.shell) as process:
+            deadline = time.monotonic() + START_TIMEOUT_S
+            while not ((pid := re.search(r"process (\d+)\n", log.read_text())) and is_ready()):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise BenchmarkError(f"{name} did not start:\n{log.read_text()}")
+                time.sleep(0.05)
+            yield Server(self, int(pid[1]), log)
+
+
+@dataclass(frozen=True)
+class Server:
+    host: Host
+    pid: int
+    log: Path
+
+    def usage(self) -> tuple[float, int]:
+        """The CPU seconds of the server and its children so far, and the bytes that they have read from drives."""
+        cpu_s, read_bytes = self.host.output([sys.executable, "-Sc", USAGE, self.pid]).split()
+        return float(cpu_s), int(read_bytes)
 
 
 def free_port() -> int:

@@ -13,57 +13,52 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from cells import GIB, MIB, ROUND, even
 from lone_node import Node, start_node
 from processes import BenchmarkError, Words, output
-from rounds import GIB, MIB, THROUGHPUT, Contender, Figures, Setup, Target, interleave, judge, print_table
+from report import Report
+from rounds import THROUGHPUT, Contender, Figures, Setup
 
-KIB = 1 << 10
-CELLS = [(4 * KIB, 1), (4 * KIB, 64), (128 * KIB, 32), (MIB, 1), (MIB, 16), (16 * MIB, 2), (64 * MIB, 1)]
+SECONDS = 0.1
+CELLS = [*ROUND, even(64 * MIB, 1)]
 WORKING_SET_BYTES = 64 * MIB
 MAX_OBJECTS = 1024
 PACKAGE = Path(__file__).resolve().parents[2] / "client-sdk/python"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--seconds", type=float, default=0.3, help="the length of one measurement")
     parser.add_argument("--transport", choices=["tcp", "local"], default="tcp", help="for both sides")
-    parser.add_argument("--only", default="", help="measure only the rows whose name holds this")
     parser.add_argument("--sglang", action="store_true", help="also SGLang; set PYTHON to an interpreter that has it")
 
 
-def run(setup: Setup, arguments: argparse.Namespace) -> bool:
-    import_built_package(setup.binaries / "libheadrace_python.so")
+def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
+    import_built_package(setup.binaries)
     import python_callers
 
-    ratios: dict[str, Figures] = {}
-    targets = []
-    with start_node(setup, capacity_bytes=8 * GIB, memory_bytes=GIB) as node:
+    title = "share of the Rust SDK's rate"
+    with start_node(setup, 8 * GIB, GIB) as node:
         node.env["HEADRACE_TRANSPORT"] = arguments.transport
         os.environ.update(node.env)
-        for size, batch in CELLS:
-            column = f"{size // KIB} KiB x{batch}" if size < MIB else f"{size // MIB} MiB x{batch}"
+        for cell in setup.chosen(CELLS):
+            (size,), batch = cell.sizes, cell.depth
             objects = min(WORKING_SET_BYTES // size, MAX_OBJECTS)
-            with python_callers.Cell(size, batch, objects, arguments.sglang) as cell:
-                rows = {name: row for name, row in cell.rows.items() if arguments.only in name}
+            with python_callers.Cell(size, batch, objects, arguments.sglang) as callers:
                 contenders: dict[str, Contender] = {}
-                for name, row in rows.items():
-                    baseline: Words = [row.baseline, row.bucket, size, batch, objects, str(arguments.seconds)]
+                for name, row in callers.rows.items():
+                    baseline: Words = [row.baseline, row.bucket, size, batch, objects, str(setup.seconds)]
                     contenders[f"Rust {row.baseline}"] = functools.partial(rust, setup, node, baseline)
-                    contenders[name] = functools.partial(repeat, row.call, cell.batches, size, arguments.seconds)
-                rates = {name: found[THROUGHPUT] for name, found in interleave(contenders, setup.rounds).items()}
+                    contenders[name] = functools.partial(repeat, row.call, callers.batches, size, setup.seconds)
+                rates = {name: found[THROUGHPUT] for name, found in setup.interleave(contenders, cell.name).items()}
             for name, rate in rates.items():
-                if name not in rows:
-                    ratios.setdefault(f"{name}, {THROUGHPUT}", {})[column] = rate
-                    continue
-                ratio = ratios.setdefault(name, {})[column] = rate / rates[f"Rust {rows[name].baseline}"]
-                if batch > 1 or size >= MIB:
-                    targets.append(Target(f"{name}, {column}", ratio, rows[name].target))
-    print_table("share of the Rust SDK", ratios)
-    return judge(target for target in targets if not target.is_met())
+                report.details.setdefault(THROUGHPUT, {}).setdefault(name, {})[cell.name] = rate
+            for name, row in callers.rows.items():
+                ratio = rates[name] / rates[f"Rust {row.baseline}"]
+                report.judge(title, name, cell.name, ratio, row.target, applies=batch > 1 or size >= MIB)
 
 
-def import_built_package(library: Path) -> None:
+def import_built_package(binaries: Path) -> None:
     """The source tree, with the native module of this build."""
+    library = binaries / "libheadrace_python.so"
     loader = importlib.machinery.ExtensionFileLoader("headrace._native", str(library))
     if not library.exists():
         raise BenchmarkError(f"{library} is missing; build headrace-python")

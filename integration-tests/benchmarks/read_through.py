@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -10,30 +9,29 @@ from http import HTTPStatus
 from http.client import HTTPConnection
 from urllib.parse import SplitResult, urlsplit
 
+from cells import GIB, MIB
 from files import make_file
 from lone_node import Node, start_node
 from minio import start_minio
 from processes import LOOPBACK, BenchmarkError
-from rounds import GIB, MIB, Contender, Figures, Setup, Target, interleave, judge, print_table, timed
+from report import Report
+from rounds import THROUGHPUT, Contender, Figures, Setup, metered, timed
 from slow_link import slow_link
 
 LATENCY_S = 0.03
 CAP_BYTES_PER_S = 250 * MIB
 # Connections, and MiB to a request. The best of these is the baseline.
 DOWNLOADS = [(4, 64), (16, 8)]
-RATE = "MiB/s"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--object-mib", type=int, default=1024, help="the size of the object")
 
 
-def run(setup: Setup, arguments: argparse.Namespace) -> bool:
+def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
     size = arguments.object_mib * MIB
-    source = make_file(setup.scratch / "source", arguments.object_mib)
-    with start_minio(setup.scratch) as minio:
-        minio.rclone("copyto", source, "minio:data/large", "--s3-chunk-size=64M", "--s3-disable-checksum")
-        url = urlsplit(minio.rclone("link", "--expire=1d", "minio:data/large").strip())
+    with start_minio(setup) as minio:
+        url = urlsplit(minio.publish(make_file(setup.scratch / "source", arguments.object_mib)))
         near = url.port or 0
         with (
             slow_link(near, LATENCY_S, CAP_BYTES_PER_S) as far,
@@ -44,35 +42,30 @@ def run(setup: Setup, arguments: argparse.Namespace) -> bool:
             for place, port in (("far", far), ("near", near)):
                 for connections, mib in DOWNLOADS:
                     work = partial(download, url, port, size, connections, mib * MIB)
-                    contenders[f"{place} MinIO, {connections} x {mib} MiB"] = partial(rate, size, work)
+                    contenders[f"{place} MinIO, {connections} x {mib} MiB"] = partial(
+                        metered, [minio.server], partial(timed, size, work)
+                    )
             contenders["Headrace, cold"] = partial(get, node, size, "tcp", is_cold=True)
-            contenders["Headrace, warm, TCP"] = partial(get, node, size, "tcp", is_cold=False)
-            contenders["Headrace, warm, same host"] = partial(get, node, size, "local", is_cold=False)
-            results = interleave(contenders, setup.rounds)
-    print_table("", results)
+            for name, transport in setup.transports.items():
+                contenders[f"Headrace, warm, {name}"] = partial(get, node, size, transport, is_cold=False)
+            results = setup.interleave(contenders)
+    column = f"{arguments.object_mib:,} MiB"
+    title = report.compare("read-through", column, results)
 
     def best(start: str) -> float:
-        return max(figures[RATE] for name, figures in results.items() if name.startswith(start))
+        return max(figures[THROUGHPUT] for name, figures in results.items() if name.startswith(start))
 
-    return judge(
-        [
-            Target("cold, share of a download from far", best("Headrace, cold") / best("far"), 0.9),
-            Target("warm over TCP, speed-up on near MinIO", best("Headrace, warm, TCP") / best("near"), 2),
-            Target("warm on the same host, speed-up on near MinIO", best("Headrace, warm, same") / best("near"), 2),
-        ]
-    )
-
-
-def rate(size: int, work: Callable[[], object]) -> Figures:
-    figures = timed(work)
-    return {RATE: size / MIB / figures["seconds"], "CPU ms/GiB": 1000 * figures["CPU seconds"] * GIB / size}
+    report.judge(title, "cold / far MinIO", column, best("Headrace, cold") / best("far"), 0.9)
+    for name in setup.transports:
+        report.judge(title, f"warm, {name} / near MinIO", column, best(f"Headrace, warm, {name}") / best("near"), 2)
 
 
 def get(node: Node, size: int, transport: str, is_cold: bool) -> Figures:
     if is_cold:
         node.cli("evict", "far")
     before = node.status()["origin_bytes"]
-    figures = rate(size, lambda: node.cli("get", "far/large", "-o", os.devnull, "--transport", transport))
+    work = partial(node.cli, "get", "far/large", "-o", os.devnull, "--transport", transport)
+    figures = metered([node.server], partial(timed, size, work), is_read=not is_cold)
     fetched = node.status()["origin_bytes"] - before
     if fetched != (size if is_cold else 0):
         raise BenchmarkError(f"the node fetched {fetched} bytes of an object of {size}")

@@ -1,6 +1,6 @@
 """Interleaved rounds. A machine's speed drifts, so only figures from one run can be compared."""
 
-import os
+import resource
 import statistics
 import sys
 import time
@@ -8,85 +8,79 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-MIB = 1 << 20
-GIB = 1 << 30
+from cells import GIB, Cell
+from processes import Host, Server
 
 # What one measurement found, by the heading of its column.
 Figures = dict[str, float]
 Contender = Callable[[], Figures]
-THROUGHPUT = "GiB/s"
+THROUGHPUT, CALLS, ELAPSED = "GiB/s", "calls/s", "seconds"
+P50, P99, P999 = "p50 µs", "p99 µs", "p99.9 µs"
+QUANTILES = {P50: 0.5, P99: 0.99, P999: 0.999}
+SERVER_CPU, CLIENT_CPU = "server's CPU, ms/GiB", "client's CPU, ms/GiB"
+FROM_MEMORY = "% from memory"
+SAME_HOST = "same host"
 
 
 @dataclass(frozen=True)
 class Setup:
     binaries: Path
+    # For the clients' files.
     scratch: Path
+    host: Host
     rounds: int
+    seconds: float
+    only: str
+    # Headrace's transports to the host, by their names in tables.
+    transports: Mapping[str, str]
 
+    def chosen(self, cells: Iterable[Cell]) -> list[Cell]:
+        return [cell for cell in cells if self.only in cell.name]
 
-def interleave(contenders: Mapping[str, Contender], rounds: int) -> dict[str, Figures]:
-    """Measures each contender once in each round, and averages each figure without its lowest and highest value."""
-    samples: dict[str, list[Figures]] = {name: [] for name in contenders}
-    for number in range(1, rounds + 1):
-        for name, measure in contenders.items():
-            figures = measure()
-            samples[name].append(figures)
-            heading, value = next(iter(figures.items()))
-            print(f"round {number}/{rounds}: {name}: {value:.2f} {heading}", file=sys.stderr)
-    return {
-        name: {heading: middle_mean([sample[heading] for sample in taken]) for heading in taken[0]}
-        for name, taken in samples.items()
-    }
+    def networks(self) -> list[str]:
+        return [name for name in self.transports if name != SAME_HOST]
+
+    def interleave(self, contenders: Mapping[str, Contender], load: str = "") -> dict[str, Figures]:
+        """Measures each contender once in each round, and averages each figure without its lowest and highest value."""
+        samples: dict[str, list[Figures]] = {name: [] for name in contenders}
+        for number in range(1, self.rounds + 1):
+            started = time.monotonic()
+            for name, measure in contenders.items():
+                samples[name].append(measure())
+            rates = ", ".join(f"{name} {taken[-1][THROUGHPUT]:.3g}" for name, taken in samples.items())
+            took = time.monotonic() - started
+            print(f"{load} round {number} ({took:.1f} s), {THROUGHPUT}: {rates}".strip(), file=sys.stderr)
+        return {
+            name: {heading: middle_mean([sample[heading] for sample in taken]) for heading in taken[0]}
+            for name, taken in samples.items()
+        }
 
 
 def middle_mean(values: Sequence[float]) -> float:
     return statistics.fmean(sorted(values)[1:-1] or values)
 
 
-def timed(work: Callable[[], object]) -> Figures:
-    """How long `work` takes, and the CPU that the whole machine uses meanwhile."""
-    started, cpu_before = time.monotonic(), machine_cpu_s()
+def timed(size: int, work: Callable[[], object]) -> Figures:
+    """For work that moves `size` bytes."""
+    started = time.monotonic()
     work()
-    return {"seconds": time.monotonic() - started, "CPU seconds": machine_cpu_s() - cpu_before}
+    seconds = time.monotonic() - started
+    return {THROUGHPUT: size / GIB / seconds, ELAPSED: seconds}
 
 
-def machine_cpu_s() -> float:
-    user, nice, system, _idle, _iowait, irq, softirq = map(int, Path("/proc/stat").read_text().split()[1:8])
-    return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
+def metered(servers: Sequence[Server], measure: Contender, is_read: bool = True) -> Figures:
+    """Adds what the servers and this side used. `measure` gives its throughput and its seconds."""
+    before, client_before = [server.usage() for server in servers], client_cpu_s()
+    figures = measure()
+    client_s, after = client_cpu_s() - client_before, [server.usage() for server in servers]
+    server_s, read_bytes = (
+        sum(late[at] - early[at] for early, late in zip(before, after, strict=True)) for at in (0, 1)
+    )
+    gib = figures[THROUGHPUT] * figures.pop(ELAPSED)
+    figures |= {SERVER_CPU: 1e3 * server_s / gib, CLIENT_CPU: 1e3 * client_s / gib}
+    return figures | ({FROM_MEMORY: max(0, 100 - 100 * read_bytes / GIB / gib)} if is_read else {})
 
 
-def print_table(title: str, rows: Mapping[str, Figures]) -> None:
-    """Prints Markdown that also reads well as it is."""
-    headings = list(dict.fromkeys(heading for figures in rows.values() for heading in figures))
-    lines = [[title, *headings], ["---"] * (1 + len(headings))]
-    lines += [[name, *(cell(figures.get(heading)) for heading in headings)] for name, figures in rows.items()]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    print()
-    for line in lines:
-        print("| " + " | ".join(text.ljust(width) for text, width in zip(line, widths, strict=True)) + " |")
-    print()
-
-
-def cell(value: float | None) -> str:
-    return "" if value is None else f"{value:,.{2 if value < 100 else 0}f}"
-
-
-@dataclass(frozen=True)
-class Target:
-    what: str
-    value: float
-    limit: float
-    at_most: bool = False
-
-    def is_met(self) -> bool:
-        return self.value <= self.limit if self.at_most else self.value >= self.limit
-
-
-def judge(targets: Iterable[Target]) -> bool:
-    """Prints each target's verdict, and returns whether all were met."""
-    all_met = True
-    for target in targets:
-        bound = f"at {'most' if target.at_most else 'least'} {target.limit:g}"
-        print(f"{target.what}: {target.value:.2f} (target {bound}: {'met' if target.is_met() else 'MISSED'})")
-        all_met &= target.is_met()
-    return all_met
+def client_cpu_s() -> float:
+    """Of this process and the children that have ended."""
+    return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
