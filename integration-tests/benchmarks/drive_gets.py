@@ -42,7 +42,7 @@ def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
 
         def from_minio(cell: Cell) -> Figures:
             minio.leave_page_cache()
-            return metered([minio.server], partial(random_ranges, setup, minio_url, cell, working_set))
+            return metered([minio.server], partial(random_ranges, setup, lambda _: minio_url, cell, working_set))
 
         for _, (*alike,) in itertools.groupby(setup.chosen(CELLS), lambda cell: cell.sizes):
             with node.holding(alike[0], working_set) as objects:
@@ -54,7 +54,8 @@ def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
                         "fio": fio.alone(fio.job(cell, "randread")),
                         **({"iperf3": network} if cell.reaches(MIB) else {}),
                         "nginx": partial(metered, [nginx], partial(random_ranges, setup, nginx_url, cell, working_set)),
-                        "MinIO": partial(from_minio, cell),
+                        # It reads and checks a whole MiB for any smaller range.
+                        **({"MinIO": partial(from_minio, cell)} if min(cell.sizes) >= MIB else {}),
                     }
                     judge(setup, report, cell, setup.interleave(contenders, cell.name))
         title = "a 4 KiB range of a large object"

@@ -4,12 +4,12 @@ import json
 import math
 import os
 import pwd
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from cells import GIB, Cell
+from cells import CELLS, GIB, MIB, Cell
 from processes import BenchmarkError, Server, free_port, output
 from rounds import CALLS, ELAPSED, QUANTILES, THROUGHPUT, Figures, Setup
 
@@ -21,18 +21,17 @@ done = function(all, latency)
 end
 """
 RANDOM_RANGE = """
-    local size = sizes[math.random(#sizes)]
-    local start = 4096 * math.random(0, math.floor((%d - size) / 4096))
-    return wrk.format(nil, nil, {Range = string.format("bytes=%%.0f-%%.0f", start, start + size - 1)})
+    local size, path = unpack(choices[math.random(#choices)])
+    local unit = size >= 2^20 and 2^20 or 4096
+    local start = unit * math.random(0, math.floor((%d - size) / unit))
+    return wrk.format(nil, path, {Range = string.format("bytes=%%.0f-%%.0f", start, start + size - 1)})
 """
 NGINX = """
-user {user}; daemon off; worker_processes {workers}; pid "{folder}/nginx.pid"; error_log stderr; events {{}}
+user {user}; daemon off; worker_processes auto; pid "{folder}/nginx.pid"; error_log stderr; events {{}}
 http {{
     access_log off; keepalive_requests 100000000; open_file_cache max=16;
-    server {{
-        listen {address} reuseport;
-        location / {{ root "{folder}"; aio threads; directio 4k; directio_alignment 4k; output_buffers 2 1m; }}
-    }}
+    aio threads; directio 4k; directio_alignment 4k;
+    server {{ listen {address} reuseport; {locations} }}
 }}
 """
 
@@ -57,24 +56,35 @@ def wrk(setup: Setup, url: str, connections: int, data: str, request: str) -> Fi
     return figures | dict(zip(QUANTILES, latencies, strict=True))
 
 
-def random_ranges(setup: Setup, url: str, cell: Cell, file_bytes: int) -> Figures:
-    return wrk(
-        setup, url, cell.depth, f"sizes = {{{', '.join(map(str, cell.whole_pages()))}}}", RANDOM_RANGE % file_bytes
-    )
+def random_ranges(setup: Setup, url_for: Callable[[int], str], cell: Cell, file_bytes: int) -> Figures:
+    """`url_for` gives the URL for ranges of a size."""
+    choices = ", ".join(f"{{{size}, {lua_path(url_for(size))}}}" for size in cell.whole_pages())
+    return wrk(setup, url_for(0), cell.depth, f"choices = {{{choices}}}", RANDOM_RANGE % file_bytes)
+
+
+def lua_path(url: str) -> str:
+    return json.dumps(urlsplit(url)._replace(scheme="", netloc="").geturl())
 
 
 def random_urls(setup: Setup, urls: list[str], connections: int) -> Figures:
-    paths = ",".join(json.dumps(f"{url.path}?{url.query}") for url in map(urlsplit, urls))
+    paths = ",".join(map(lua_path, urls))
     return wrk(
         setup, urls[0], connections, f"paths = {{{paths}}}", "return wrk.format(nil, paths[math.random(#paths)])"
     )
 
 
 @contextmanager
-def start_nginx(setup: Setup, file: Path) -> Iterator[tuple[Server, str]]:
-    """Serves a file with O_DIRECT, and gives its URL."""
+def start_nginx(setup: Setup, file: Path) -> Iterator[tuple[Server, Callable[[int], str]]]:
+    """Serves a file with O_DIRECT, and gives its URL for ranges of each size."""
     host, port = setup.host, free_port()
     user, address = pwd.getpwuid(os.geteuid()).pw_name, f"{host.address}:{port}"
-    settings = host.write("nginx.conf", NGINX.format(user=user, workers="auto", folder=file.parent, address=address))
+    # nginx gives up O_DIRECT for a read that does not fill a buffer, so each size has buffers that divide it.
+    locations = "\n".join(
+        f'location = /{size} {{ alias "{file}"; output_buffers 2 {size if size % MIB else MIB}; }}'
+        for size in {size for cell in CELLS for size in cell.whole_pages()}
+    )
+    settings = host.write(
+        "nginx.conf", NGINX.format(user=user, folder=host.folder, address=address, locations=locations)
+    )
     with host.serve("nginx", ["nginx", "-e", "stderr", "-c", settings], port) as server:
-        yield server, f"http://{address}/{file.name}"
+        yield server, lambda size: f"http://{address}/{size}"
