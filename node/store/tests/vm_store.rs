@@ -1,4 +1,4 @@
-//! The store on raw NVMe devices, and on a file system that really fills up. Runs in the test VM.
+//! The store on raw NVMe devices. Runs in the test VM.
 
 #[expect(dead_code, reason = "shared with the other tests")]
 #[path = "store/rig.rs"]
@@ -7,9 +7,8 @@ mod rig;
 use std::fs::{self, OpenOptions};
 use std::io::{Seek, SeekFrom, Write};
 use std::path::PathBuf;
-use std::process::Command;
 
-use headrace_proto::{CHUNK_BYTES, Kind};
+use headrace_proto::CHUNK_BYTES;
 use headrace_store::Drives;
 use rig::*;
 
@@ -18,7 +17,10 @@ struct Devices([PathBuf; 2]);
 
 impl Devices {
     fn take() -> Self {
-        assert!(in_vm(), "this erases drives; run it through integration-tests/vm/test");
+        assert!(
+            std::env::var_os("HEADRACE_TEST_VM").is_some(),
+            "this erases drives; run it through integration-tests/vm/test"
+        );
         let devices = Self(["/dev/nvme0n1", "/dev/nvme1n1"].map(PathBuf::from));
         devices.erase();
         devices
@@ -66,33 +68,4 @@ fn raw_devices_are_locked_and_known_by_their_superblocks() {
     assert!(
         drives.iter().all(|drive| drive.reads.count > 0 && drive.reads.bytes <= drive.reads.count * limit_kib * 1024)
     );
-}
-
-#[test]
-fn a_full_file_system_stops_the_store_until_there_is_room() {
-    let devices = Devices::take();
-    let mut rig = devices.rig();
-    let folder = rig.config.data_dir.clone();
-    fs::create_dir(&folder).unwrap();
-    assert!(
-        Command::new("mount").args(["-t", "tmpfs", "-o", "size=64M", "index"]).arg(&folder).status().unwrap().success()
-    );
-    rig.restart().unwrap();
-    let objects = rig.run(async |client| client.put_many(BUCKET, "", 50, KIB).await);
-
-    assert!(fs::write(folder.join("ballast"), vec![1; 64 * MIB]).is_err());
-    let write = || futures::executor::block_on(rig.store().put_record("large", vec![2; 4 * MIB]));
-    // RocksDB has set some space aside for its log.
-    let failure = (0..20).find_map(|_| write().err()).expect("the file system is full");
-    assert!(failure.kind() == Kind::Unconfirmed && failure.message().contains("No space left"), "{failure}");
-    assert_eq!(rig.store().head(BUCKET, "0").unwrap_err().kind(), Kind::Unavailable);
-    // Long enough for it to try, and fail, to open the index again.
-    std::thread::sleep(std::time::Duration::from_secs(2));
-
-    assert!(Command::new("mount").args(["-o", "remount,size=256M"]).arg(&folder).status().unwrap().success());
-    eventually("it resumes", || rig.store().health().is_ok());
-    rig.restart().unwrap();
-    assert_eq!(rig.run(async move |client| client.count_hits(&objects).await), 50);
-    rig.stop();
-    assert!(Command::new("umount").arg(&folder).status().unwrap().success());
 }

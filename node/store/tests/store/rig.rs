@@ -28,9 +28,9 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// Not started yet. Its folder is under `target`, since `/tmp` often lacks direct I/O; but the VM cannot write there.
+    /// Not started yet. Its folder is in `TMPDIR`, or else under `target`, since `/tmp` often lacks direct I/O.
     pub fn with_drives(sizes: &[usize]) -> Self {
-        let dir = if in_vm() { TempDir::new() } else { TempDir::new_in(env!("CARGO_TARGET_TMPDIR")) }.unwrap();
+        let dir = TempDir::new_in(std::env::var_os("TMPDIR").unwrap_or(env!("CARGO_TARGET_TMPDIR").into())).unwrap();
         let blank = |(number, &size)| blank_drive(&dir.path().join(format!("drive-{number}")), size).unwrap();
         let config = Config::new(
             dir.path().join("data"),
@@ -88,10 +88,6 @@ impl Drop for Rig {
     fn drop(&mut self) {
         self.stop();
     }
-}
-
-pub fn in_vm() -> bool {
-    std::env::var_os("HEADRACE_TEST_VM").is_some()
 }
 
 /// Waits for the store's own threads.
