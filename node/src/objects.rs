@@ -54,11 +54,13 @@ impl Node {
         let (id, sync) = (bucket.bucket_id(), bucket.is_ordered());
         let keeps =
             |head: &Head| matches!(change, Change::Put(new) | Change::Update(new) if new.version == head.version);
-        let previous = self
-            .store
-            .head(id, &key)?
-            .filter(|head| Retired::concerns(head) && !keeps(head))
-            .map(|head| (key.clone(), head));
+        let present = self.store.head(id, &key)?;
+        let is_empty_put = matches!(change, Change::Put(new) | Change::PutIfAbsent(new) if new.size == 0);
+        // A read-through head is no client's put, and the sweeper drops those that have no chunk.
+        if is_empty_put && present.is_none() && bucket.origin.is_none() {
+            self.store.check_room_for_empty_object(id)?;
+        }
+        let previous = present.filter(|head| Retired::concerns(head) && !keeps(head)).map(|head| (key.clone(), head));
         let write = HeadWrite { bucket: id, key, change, sync };
         let changed = if sync { self.cluster.write_head(write).await? } else { self.store.write_head(write).await? };
         if let Some((key, head)) = previous.filter(|_| changed) {

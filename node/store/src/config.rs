@@ -64,5 +64,8 @@ pub trait Faults: Send + Sync {
     /// How many of `len` bytes the drive at `path` moves, in whole pages, or the error that it gives.
     fn drive(&self, path: &Path, io: Io, len: usize) -> io::Result<usize>;
 
+    /// A transfer does not begin while this holds.
+    fn stalls(&self, path: &Path) -> bool;
+
     fn index_write(&self, sync: bool) -> io::Result<()>;
 }

@@ -5,12 +5,14 @@ use std::io;
 use std::path::Path;
 
 use headrace_proto::{Error, Kind};
+use rustix::io::Errno;
 
 /// A drive, data folder or setting that the store will not use, and has left as it was.
 pub fn refused(problem: impl Display, fix: impl Display) -> Error {
     Error::invalid(format!("{problem}; {fix}"))
 }
 
+/// `Unavailable` if the hardware has failed.
 pub fn io(action: &str, path: &Path, cause: impl Into<io::Error>) -> Error {
     let cause = cause.into();
     let problem = format!("cannot {action} {path:?}: {cause}");
@@ -18,6 +20,9 @@ pub fn io(action: &str, path: &Path, cause: impl Into<io::Error>) -> Error {
         io::ErrorKind::PermissionDenied => refused(problem, "let the node's user read and write it"),
         io::ErrorKind::NotFound => refused(problem, "check the path"),
         io::ErrorKind::StorageFull => refused(problem, "free some space there, or lower --capacity"),
+        _ if matches!(Errno::from_io_error(&cause), Some(Errno::IO | Errno::NXIO | Errno::NODEV | Errno::NODATA)) => {
+            Error::unavailable(format!("{problem}; check that device, or replace it"))
+        }
         _ => Error::internal(problem),
     }
 }

@@ -8,6 +8,7 @@ use headrace_fabric::Buffer;
 use headrace_proto::{Error, Result};
 use smallvec::{SmallVec, smallvec};
 
+use crate::drive::load::ReadShare;
 use crate::drive::{Via, is_drive_fault};
 use crate::index::{ChunkTags, Place};
 use crate::record::{self, PAGE_BYTES};
@@ -67,7 +68,7 @@ impl Shared {
         blocks: &Range<usize>,
         memory: Memory<'_>,
     ) -> Result<Fetched> {
-        let (mut leased, mut stale): (Option<Buffer>, _) = (None, None);
+        let (mut leased, mut stale): (Option<(Buffer, Option<ReadShare>)>, _) = (None, None);
         loop {
             let entry = self.index.chunk(tags, |_| false).filter(|entry| entry.chunk_len() == len);
             let Some(place) = entry.and_then(|entry| entry.place) else { return Ok(Fetched::Absent) };
@@ -82,16 +83,22 @@ impl Shared {
             };
             let plan = Plan::new(&segment, place, len, blocks, matches!(memory, Memory::Direct(_)));
             let needed = plan.spans.iter().map(Range::len).sum();
-            leased.take_if(|buffer| buffer.len() < needed);
+            leased.take_if(|(buffer, _)| buffer.len() < needed);
             let in_tier = match memory {
                 Memory::Tier { may_evict } if leased.is_none() => self.tier.make_room(needed, may_evict),
                 _ => None,
             };
             let resident = in_tier.is_some();
-            let Some(buffer) = in_tier.or(leased).or_else(|| self.transfers.try_lease(needed)) else {
+            let lease_now = || {
+                let share = segment.drive.load.try_read_share(needed)?;
+                Some((self.transfers.try_lease(needed)?, Some(share)))
+            };
+            let Some((buffer, _share)) = in_tier.map(|buffer| (buffer, None)).or(leased).or_else(lease_now) else {
                 // Writers who hold the memory may be waiting for this very segment to be freed.
-                drop((reading, segment));
-                leased = Some(self.transfers.lease(needed).await);
+                drop(reading);
+                let too_slow = || Error::unavailable(format!("the drive {:?} is too slow now", segment.drive.path));
+                let share = Box::pin(segment.drive.load.read_share(needed)).await.ok_or_else(too_slow)?;
+                leased = Some((self.transfers.lease(needed).await, Some(share)));
                 continue;
             };
             let rest = segment.transfer(Via::Ring, Io::Read, buffer, &plan.spans);

@@ -1,18 +1,21 @@
 //! One node's storage: drives filled as logs of segments, the index that finds chunks and heads in them, and the
 //! memory tier. It knows nothing of sessions, ownership or other nodes. `docs/storage.md` describes the design.
 //!
-//! Three kinds of thread meet here. Ring workers move payload (`read`, `write`). One committer makes every change
-//! to the index (`index`). One reclaimer per drive frees segments (`reclaim`), as `space` decides.
+//! Four kinds of thread meet here. Ring workers move payload (`read`, `write`). One committer makes every change
+//! to the index (`index`). One reclaimer per drive frees segments (`reclaim`), as `space` decides. One trimmer evicts
+//! the objects that lie in no segment (`empties`).
 
 mod admin;
 mod config;
 mod drive;
+mod empties;
 mod error;
 mod fetch;
 mod folder;
 mod index;
 mod open;
 mod pack;
+mod purge;
 mod read;
 mod reclaim;
 mod record;

@@ -9,12 +9,12 @@ use bytesize::ByteSize;
 use futures::executor::block_on;
 use hashbrown::{HashMap, HashSet};
 use headrace_fabric::{Buffer, Pool};
-use headrace_proto::{Error, Result};
+use headrace_proto::{Error, Kind, Result};
 use parking_lot::Mutex;
 
-use crate::admin::{Candidate, spawn_thread};
-use crate::drive::Drive;
+use crate::drive::candidate::Candidate;
 use crate::drive::device::{self, Device};
+use crate::drive::{Drive, Setting};
 use crate::folder::{self, Folder};
 use crate::index::Index;
 use crate::index::db::{self, DriveRecord, SegmentRecord};
@@ -50,7 +50,8 @@ impl Store {
         let unusable = |cause: &dyn std::fmt::Display| {
             error::refused(
                 format!("cannot open the index in {index_path:?}: {cause}"),
-                "check that file system; if the index is damaged, delete that folder and the node starts empty",
+                "check that file system, and free some space if it is full; \
+                 if the index is damaged, delete that folder and the node starts empty",
             )
         };
         let rows = db::open(&index_path).map_err(|cause| unusable(&cause))?;
@@ -61,7 +62,8 @@ impl Store {
         if saved_identity.is_none() {
             folder.save_identity(identity)?;
         }
-        let mut drives = enlist(candidates, known, identity, &config)?;
+        let setting = Setting { transfer_pool_bytes: transfers.capacity_bytes(), faults: config.faults.clone() };
+        let mut drives = enlist(candidates, known, identity, &setting)?;
         // A missing drive is reported for one run, in which its chunks are dropped.
         let holds_nothing = |id| stored_segments.iter().all(|segment| segment.drive != id);
         for (drive, _) in drives.extract_if(.., |(drive, _)| !drive.is_readable() && holds_nothing(drive.id)) {
@@ -87,19 +89,22 @@ impl Store {
             }
             space.add_drive(drive.clone(), own);
         }
-        let shared = Shared { identity, index, space, tier, transfers, packer, counters, faults: config.faults };
+        let shared = Shared { identity, index, space, tier, transfers, packer, counters, setting };
         Self::start(Arc::new(shared), folder, drives)
     }
 
     fn start(shared: Arc<Shared>, folder: Folder, drives: Vec<(Arc<Drive>, DriveRecord)>) -> Result<Self> {
-        let committer = spawn_thread("committer", &shared, |shared| shared.index.run())?;
-        let running = Running { committer, reclaimers: Default::default(), _folder: folder };
+        let committer = shared.spawn("committer", |shared| shared.index.run())?;
+        let running = Running { committer, trimmer: None, reclaimers: Default::default(), _folder: folder };
         let store = Self(Arc::new(Handle { shared, running: Mutex::new(Some(running)) }));
         for (drive, record) in drives {
             // Syncing also settles what the last run removed, which a put of an absent key relies on.
             block_on(store.save_drive(drive.id, Some(record)))?;
             store.start_reclaimer(drive.id)?;
         }
+        let trimmer = store.shared().spawn("trimmer", Shared::trim_empty_objects)?;
+        store.shared().index.trimmer.get_or_init(|| trimmer.thread().clone());
+        store.0.running.lock().as_mut().expect("nobody else has the store yet").trimmer = Some(trimmer);
         Ok(store)
     }
 }
@@ -136,13 +141,20 @@ fn configured(config: &Config) -> Result<Vec<Candidate>> {
         Drives::Paths(paths) => paths,
     };
     // A pattern under /dev/disk/by-id often matches two names of one device.
-    let (mut seen, mut candidates) = (HashSet::new(), Vec::new());
+    let (mut seen, mut candidates, mut broken) = (HashSet::new(), Vec::new(), None);
     for path in paths {
-        if seen.insert(device::inode(path)?) {
-            candidates.push(Candidate::open(path, false)?);
+        if !seen.insert(device::inode(path)?) {
+            continue;
+        }
+        match Candidate::open(path, false) {
+            Err(error) if error.kind() == Kind::Unavailable => {
+                tracing::error!(%error, "left a failed drive out");
+                broken = Some(error);
+            }
+            opened => candidates.push(opened?),
         }
     }
-    Ok(candidates)
+    broken.filter(|_| candidates.is_empty()).map_or(Ok(candidates), Err)
 }
 
 fn own_file(data_dir: &Path, capacity_bytes: u64) -> Result<Candidate> {
@@ -181,13 +193,13 @@ fn enlist(
     candidates: Vec<Candidate>,
     mut known: Vec<DriveRecord>,
     identity: Identity,
-    config: &Config,
+    setting: &Setting,
 ) -> Result<Vec<(Arc<Drive>, DriveRecord)>> {
     let mut drives = Vec::new();
     for candidate in candidates {
         let record = known.extract_if(.., |record| Some(record.id) == candidate.id()).next();
-        drives.push(candidate.enlist(identity, record.as_ref(), config.faults.clone())?);
+        drives.push(candidate.enlist(identity, record.as_ref(), setting)?);
     }
-    drives.extend(known.into_iter().map(|it| (Drive::new(it.id, it.path(), it.layout, None, None), it)));
+    drives.extend(known.into_iter().map(|it| (Drive::new(it.id, it.path(), it.layout, None, setting), it)));
     Ok(drives)
 }

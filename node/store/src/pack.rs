@@ -2,19 +2,21 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
 use hashbrown::HashMap;
 use headrace_fabric::{Buffer, Pool};
 use headrace_proto::{BucketId, Kind};
 use parking_lot::Mutex;
 
+use crate::drive::load::SLOW_WRITE;
 use crate::record::PAGE_BYTES;
 use crate::store::Shared;
 use crate::write::Pending;
 
 /// Room for the records of one write, between the page that they continue and the page that they end in.
 const MAX_PACK_BYTES: usize = (512 << 10) - 2 * PAGE_BYTES;
-/// A bucket starts a further write only for a full pack, and has at most so many under way.
+/// A bucket starts a further write only for a full pack or beside a slow write, and has at most so many under way.
 const MAX_FLUSHERS: usize = 16;
 
 pub struct Packer {
@@ -28,7 +30,8 @@ pub struct Packer {
 struct Lane {
     waiting: VecDeque<(Pending, Buffer)>,
     waiting_bytes: usize,
-    flushers: usize,
+    /// When each took its pack.
+    flushers: [Option<Instant>; MAX_FLUSHERS],
 }
 
 impl Packer {
@@ -37,7 +40,7 @@ impl Packer {
     }
 
     /// The next pack. An empty one retires the flusher.
-    fn take(&self, bucket: BucketId) -> Vec<(Pending, Buffer)> {
+    fn take(&self, bucket: BucketId, flusher: usize) -> Vec<(Pending, Buffer)> {
         let mut lanes = self.lanes.lock();
         let lane = lanes.get_mut(&bucket).expect("a lane outlives its flushers");
         let (mut pack, mut bytes) = (Vec::new(), 0);
@@ -46,8 +49,8 @@ impl Packer {
             pack.push(next);
         }
         lane.waiting_bytes -= bytes;
-        lane.flushers -= usize::from(pack.is_empty());
-        if lane.flushers == 0 {
+        lane.flushers[flusher] = (!pack.is_empty()).then(Instant::now);
+        if lane.flushers.iter().all(Option::is_none) {
             lanes.remove(&bucket);
         }
         pack
@@ -61,16 +64,19 @@ impl Shared {
         let lane = lanes.entry(bucket).or_default();
         lane.waiting_bytes += record.len();
         lane.waiting.push_back((pending, record));
-        if lane.flushers < MAX_FLUSHERS && lane.waiting_bytes > lane.flushers * MAX_PACK_BYTES {
-            lane.flushers += 1;
+        let moving = lane.flushers.iter().flatten().filter(|since| since.elapsed() < SLOW_WRITE).count();
+        if lane.waiting_bytes > moving * MAX_PACK_BYTES
+            && let Some(flusher) = lane.flushers.iter().position(Option::is_none)
+        {
+            lane.flushers[flusher] = Some(Instant::now());
             // It starts after the tasks that are ready, so a batch of puts lands in one pack.
-            headrace_ring::spawn(self.clone().flush(bucket)).detach();
+            headrace_ring::spawn(self.clone().flush(bucket, flusher)).detach();
         }
     }
 
-    async fn flush(self: Arc<Self>, bucket: BucketId) {
+    async fn flush(self: Arc<Self>, bucket: BucketId, flusher: usize) {
         loop {
-            let mut packs = vec![self.packer.take(bucket)];
+            let mut packs = vec![self.packer.take(bucket, flusher)];
             if packs[0].is_empty() {
                 return;
             }

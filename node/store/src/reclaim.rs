@@ -23,7 +23,7 @@ use crate::{ChunkState, Io, OwnedChunkId};
 const ROUND_CHUNKS: usize = 512;
 /// Small chunks are read in windows of up to this size, and written in packs of it.
 const WINDOW_BYTES: usize = 256 << 10;
-/// A chunk may be pinned just after it was passed over, and then needs another pass.
+/// A chunk may be pinned or revived just after it was passed over, and then needs another pass.
 const MAX_PASSES: usize = 3;
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
@@ -98,7 +98,11 @@ impl Reclaim<'_> {
                 self.shared.space.check_open()?;
                 self.settle(chunks)?;
             }
-            if segment.contents.is_empty() {
+            // Between batches: within one, a chunk may have left its old entry and not have reached its new one.
+            let between_batches = self.shared.index.ledger.lock();
+            let is_empty = segment.contents.is_empty();
+            drop(between_batches);
+            if is_empty {
                 self.release(pages)?;
                 segment.readers.drain();
                 return Ok(());
@@ -139,7 +143,11 @@ impl Reclaim<'_> {
     fn settle(&mut self, chunks: Vec<Chunk>) -> Result<()> {
         let (plan, now_ms) = (self.victim.plan, unix_ms());
         let (mut kept, dropped): (Vec<_>, Vec<_>) = chunks.into_iter().partition(|chunk| self.keeps(chunk, now_ms));
-        let loss = if plan == Plan::Discard { Loss::Damaged } else { Loss::Evicted };
+        let loss = match plan {
+            Plan::Discard => Loss::Damaged,
+            Plan::Evict => Loss::Evicted,
+            Plan::Compact | Plan::Drain => Loss::Lapsed,
+        };
         let mut fates: Vec<_> = dropped.into_iter().map(|chunk| (chunk, Fate::Lost(loss))).collect();
         kept.sort_unstable_by_key(|chunk| (chunk.is_pinned(), chunk.place.offset));
         let mut kept = kept.into_iter().peekable();

@@ -1,15 +1,11 @@
-//! Going through the index in key order. All of this blocks.
+//! Reading the index in key order. All of this blocks.
 
 use futures::executor::block_on;
 use headrace_proto::{BucketId, Head, Partition, Result, unix_ms};
 use serde::{Deserialize, Serialize};
 
-use crate::index::Batch;
 use crate::index::db::{self, Row, Step};
 use crate::{ChunkState, OwnedChunkId, Store};
-
-/// Rows are removed so many at a time, so that other index writes get in between.
-const ROUND_ROWS: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Listed {
@@ -73,7 +69,7 @@ impl Store {
     ) -> Result<Vec<Listed>> {
         let (mut listed, now_ms) = (Vec::new(), unix_ms());
         let from = db::successor(&db::head_key(bucket, start_after));
-        self.scan_rows(&db::head_key(bucket, prefix), &from, |_, Row { id, entry, .. }| {
+        self.shared().index.scan_rows(&db::head_key(bucket, prefix), &from, |_, Row { id, entry, .. }| {
             if listed.len() == limit {
                 return Step::Stop;
             }
@@ -102,7 +98,7 @@ impl Store {
     ) -> Result<Vec<StoredHead>> {
         let (mut heads, now_ms) = (Vec::new(), unix_ms());
         let from = after.map(|(bucket, key)| db::successor(&db::head_key(bucket, key))).unwrap_or_default();
-        self.scan_rows(&[db::HEAD], &from, |_, Row { id, entry, .. }| {
+        self.shared().index.scan_rows(&[db::HEAD], &from, |_, Row { id, entry, .. }| {
             if heads.len() < limit && wanted(id.partition()) && !entry.head.is_expired(now_ms) {
                 heads.push(StoredHead { bucket: id.bucket, key: id.key.into(), head: entry.head });
             }
@@ -123,30 +119,21 @@ impl Store {
             // First chunks that wait for their heads have no row yet.
             block_on(index.apply(|batch| batch.adopt_staged(|_| true)))?;
         }
-        let mut page = ChunkPage { chunks: Vec::new(), next: None };
-        let from = after.map(|position| db::successor(&position.0)).unwrap_or_default();
-        // In this order, because a first chunk moves from its own row to its head's.
-        for kind in [db::CHUNK, db::HEAD] {
-            self.scan_rows(&[kind], &from, |key, Row { id, entry, .. }| {
-                if entry.place.is_none() || !wanted(id.partition()) {
-                    return Step::Next;
-                }
-                let head = index.table.get(index.tagger.key(id.bucket, id.key));
-                page.chunks.push(LocalChunk {
-                    id: id.into(),
-                    len: entry.chunk_len(),
-                    written_ms: entry.head.written_ms,
-                    state: entry.state,
-                    has_head: head.is_some_and(|entry| entry.head.version == id.version),
-                });
-                page.next = (page.chunks.len() >= limit).then(|| Position(key.to_vec()));
-                if page.next.is_some() { Step::Stop } else { Step::Next }
-            })?;
-            if page.next.is_some() {
-                break;
-            }
-        }
-        Ok(page)
+        let mut chunks = Vec::new();
+        let takes = |Row { id, entry, .. }: Row| {
+            let is_wanted = entry.place.is_some() && wanted(id.partition());
+            let head = || index.table.get(index.tagger.key(id.bucket, id.key));
+            chunks.extend(is_wanted.then(|| LocalChunk {
+                id: id.into(),
+                len: entry.chunk_len(),
+                written_ms: entry.head.written_ms,
+                state: entry.state,
+                has_head: head().is_some_and(|entry| entry.head.version == id.version),
+            }));
+            is_wanted
+        };
+        let next = self.page(|kind| vec![kind], after, limit, takes)?;
+        Ok(ChunkPage { chunks, next })
     }
 
     /// The next heads and chunks, expired ones too, of the keys that start with `prefix`, and where to go on.
@@ -157,88 +144,45 @@ impl Store {
         after: Option<&Position>,
         limit: usize,
     ) -> Result<(Vec<Holding>, Option<Position>)> {
-        let (mut found, mut next) = (Vec::new(), None);
+        let mut found = Vec::new();
+        let rows = |kind| [&db::bucket_prefix(kind, bucket), prefix.as_bytes()].concat();
+        let next = self.page(rows, after, limit, |Row { id, is_head, entry }| {
+            // A chunk's row goes on with its version, which may look like the rest of the prefix.
+            let is_wanted = id.key.starts_with(prefix);
+            found.extend(is_wanted.then(|| Holding {
+                id: id.into(),
+                head: is_head.then_some(entry.head),
+                len: entry.place.map_or(0, |_| entry.chunk_len()),
+                written_ms: entry.head.written_ms,
+                state: entry.state,
+            }));
+            is_wanted
+        })?;
+        Ok((found, next))
+    }
+
+    /// Visits the chunks and then the heads under `prefix` of each kind, until `takes` has accepted `limit` of them.
+    /// Returns where to go on.
+    fn page(
+        &self,
+        prefix: impl Fn(u8) -> Vec<u8>,
+        after: Option<&Position>,
+        limit: usize,
+        mut takes: impl FnMut(Row) -> bool,
+    ) -> Result<Option<Position>> {
         let from = after.map(|position| db::successor(&position.0)).unwrap_or_default();
+        let (mut taken, mut next) = (0, None);
+        // In this order, because a first chunk moves from its own row to its head's.
         for kind in [db::CHUNK, db::HEAD] {
-            let rows = [&db::bucket_prefix(kind, bucket), prefix.as_bytes()].concat();
-            self.scan_rows(&rows, &from, |key, Row { id, is_head, entry }| {
-                // A chunk's row goes on with its version, which may look like the rest of the prefix.
-                found.extend(id.key.starts_with(prefix).then(|| Holding {
-                    id: id.into(),
-                    head: is_head.then_some(entry.head),
-                    len: entry.place.map_or(0, |_| entry.chunk_len()),
-                    written_ms: entry.head.written_ms,
-                    state: entry.state,
-                }));
-                next = (found.len() >= limit).then(|| Position(key.to_vec()));
+            self.shared().index.scan_rows(&prefix(kind), &from, |key, row| {
+                taken += usize::from(takes(row));
+                next = (taken >= limit).then(|| Position(key.to_vec()));
                 if next.is_some() { Step::Stop } else { Step::Next }
             })?;
             if next.is_some() {
                 break;
             }
         }
-        Ok((found, next))
-    }
-
-    /// Drops the heads of the `dropped` partitions, except in buckets that `keep` accepts, and syncs. Their chunks
-    /// stay. Covers every head write called before it; the caller holds back later ones for these partitions.
-    pub fn drop_partition_heads(
-        &self,
-        dropped: impl Fn(Partition) -> bool,
-        keep: impl Fn(BucketId) -> bool,
-    ) -> Result<()> {
-        let is_dropped = |row: &Row| !keep(row.id.bucket) && dropped(row.id.partition());
-        self.change_rows(&[db::HEAD], is_dropped, |batch, id| batch.detach_head(id.bucket, &id.key))
-    }
-
-    /// Frees the entries and pins of expired objects. Eviction does that too, but never meets a head without a chunk.
-    pub fn drop_expired_heads(&self) -> Result<()> {
-        let is_expired = |row: &Row| row.entry.head.is_expired(unix_ms());
-        self.change_rows(&[db::HEAD], is_expired, |batch, id| {
-            batch.remove_head_if(id.bucket, &id.key, |head| head.is_expired(unix_ms()));
-        })
-    }
-
-    /// Frees all that the bucket has here, and refuses its writes from now on. If the node stops meanwhile,
-    /// [`usage`](Self::usage) still shows the bucket after the restart.
-    pub fn remove_bucket(&self, bucket: BucketId) -> Result<()> {
-        let shared = self.shared();
-        block_on(shared.index.apply(move |batch| batch.close_bucket(bucket)))?;
-        self.change_rows(
-            &db::bucket_prefix(db::HEAD, bucket),
-            |_| true,
-            |batch, id| {
-                batch.remove_head_if(id.bucket, &id.key, |_| true);
-            },
-        )?;
-        self.change_rows(&db::bucket_prefix(db::CHUNK, bucket), |_| true, |batch, id| _ = batch.remove_chunk(id.id()))?;
-        shared.space.remove_bucket(bucket, || shared.index.check())
-    }
-
-    fn scan_rows(&self, prefix: &[u8], from: &[u8], mut visit: impl FnMut(&[u8], Row) -> Step) -> Result<()> {
-        self.shared().index.scan(prefix, from, |key, value| Ok(visit(key, Row::decode(key, value)?)))
-    }
-
-    /// Applies `change` to the rows under `prefix` that `picks` accepts, then syncs.
-    fn change_rows(
-        &self,
-        prefix: &[u8],
-        picks: impl Fn(&Row) -> bool,
-        change: fn(&mut Batch, &OwnedChunkId),
-    ) -> Result<()> {
-        let index = &self.shared().index;
-        // Lets the writes that are still queued reach RocksDB, where the scan sees them.
-        block_on(index.apply(|_| ()))?;
-        let mut from = Some(Vec::new());
-        while let Some(start) = from.take() {
-            let mut ids = Vec::new();
-            self.scan_rows(prefix, &start, |key, row| {
-                ids.extend(picks(&row).then(|| OwnedChunkId::from(row.id)));
-                from = (ids.len() == ROUND_ROWS).then(|| db::successor(key));
-                if from.is_some() { Step::Stop } else { Step::Next }
-            })?;
-            block_on(index.apply(move |batch| ids.iter().for_each(|id| change(batch, id))))?;
-        }
-        block_on(index.apply(|batch| batch.require_sync()))
+        Ok(next)
     }
 }

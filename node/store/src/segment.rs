@@ -52,6 +52,8 @@ pub struct Segment {
 
 impl Segment {
     pub fn new(sequence: u64, bucket: BucketId, stream: Stream, drive: Arc<Drive>, units: Vec<u32>) -> Arc<Self> {
+        // A stored segment reached into its last unit, even if the records there have gone.
+        let end = units.len().saturating_sub(1) * drive.unit_bytes();
         Arc::new(Self {
             sequence,
             bucket,
@@ -59,7 +61,7 @@ impl Segment {
             drive,
             saved_units: units.len().into(),
             units: units.into(),
-            end: 0.into(),
+            end: end.into(),
             writers: Gate::new(),
             readers: Gate::new(),
             contents: Contents::default(),

@@ -20,8 +20,6 @@ pub struct Stats {
     pub carried_bytes: u64,
     pub evicted_bytes: u64,
     pub checksum_failures: u64,
-    /// Lost chunks that found the channel of [`Store::lost_chunks`](crate::Store::lost_chunks) full.
-    pub unreported_losses: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -30,7 +28,7 @@ pub struct BucketUsage {
     pub objects: u64,
     /// Payload of the chunks on this node that are not dead.
     pub bytes: u64,
-    /// Drive space of pinned chunks.
+    /// Drive space of pinned chunks, and what pinned empty objects count as.
     pub pinned_bytes: u64,
     /// Drive space, with what dead and replaced chunks still take. The quota limits this.
     pub drive_bytes: u64,
@@ -108,7 +106,6 @@ pub struct Counters {
     pub carried_bytes: Counter,
     pub evicted_bytes: Counter,
     pub checksum_failures: Counter,
-    pub unreported_losses: Counter,
 }
 
 #[derive(Default)]

@@ -2,20 +2,21 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::thread::JoinHandle;
+use std::thread::{self, JoinHandle};
 
 use headrace_fabric::Pool;
-use headrace_proto::{BucketId, ChunkId, DriveId, Head, Result, unix_ms};
+use headrace_proto::{BucketId, ChunkId, DriveId, Error, Head, Result, unix_ms};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
+use crate::drive::Setting;
 use crate::folder::Folder;
 use crate::index::{Index, db};
 use crate::pack::Packer;
 use crate::space::Space;
 use crate::stats::Counters;
 use crate::tier::Tier;
-use crate::{BucketPolicy, BucketUsage, ChunkState, Faults, HeadWrite, Identity, OwnedChunkId, Stats, error};
+use crate::{BucketPolicy, BucketUsage, ChunkState, HeadWrite, Identity, OwnedChunkId, Stats, error};
 
 /// One node's storage. Dropping the last clone closes it.
 ///
@@ -32,6 +33,7 @@ pub(crate) struct Handle {
 
 pub(crate) struct Running {
     pub committer: JoinHandle<()>,
+    pub trimmer: Option<JoinHandle<()>>,
     pub reclaimers: HashMap<DriveId, JoinHandle<()>>,
     pub _folder: Folder,
 }
@@ -45,7 +47,15 @@ pub(crate) struct Shared {
     pub transfers: Pool,
     pub packer: Packer,
     pub counters: Arc<Counters>,
-    pub faults: Option<Arc<dyn Faults>>,
+    pub setting: Setting,
+}
+
+impl Shared {
+    pub fn spawn(self: &Arc<Self>, name: &str, run: impl FnOnce(&Self) + Send + 'static) -> Result<JoinHandle<()>> {
+        let shared = self.clone();
+        let spawned = thread::Builder::new().name(name.into()).spawn(move || run(&shared));
+        spawned.map_err(|cause| Error::internal(format!("cannot start a thread ({cause}); check `ulimit -u`")))
+    }
 }
 
 impl Store {
@@ -110,9 +120,11 @@ impl Store {
         self.shared().index.with_db(|rows| rows.get(db::record_key(name)).map_err(error::index))
     }
 
-    /// Replaces all policies. A bucket without one has no quota and evicts.
+    /// Replaces all policies. A bucket without one has no quota and evicts. Nothing is evicted before the first call
+    /// or the first write.
     pub fn set_buckets(&self, policies: &[BucketPolicy]) {
         self.shared().space.set_policies(policies);
+        self.shared().index.wake_trimmer();
     }
 
     /// The live chunks of objects larger than one chunk that this node evicts or loses. Only the first call gets it.
@@ -149,7 +161,6 @@ impl Store {
             carried_bytes: counters.carried_bytes.get(),
             evicted_bytes: counters.evicted_bytes.get(),
             checksum_failures: counters.checksum_failures.get(),
-            unreported_losses: counters.unreported_losses.get(),
         }
     }
 
@@ -165,9 +176,10 @@ impl Handle {
         let Shared { space, index, .. } = &*self.shared;
         space.close();
         let mut running = self.running.lock();
-        let Some(Running { committer, reclaimers, _folder }) = running.take() else { return };
+        let Some(Running { committer, trimmer, reclaimers, _folder }) = running.take() else { return };
+        index.wake_trimmer();
         // A thread that panicked has said why.
-        reclaimers.into_values().for_each(|reclaimer| drop(reclaimer.join()));
+        reclaimers.into_values().chain(trimmer).for_each(|thread| drop(thread.join()));
         space.drives().iter().filter(|drive| drive.is_readable()).for_each(|drive| drop(drive.flush()));
         index.close();
         drop(committer.join());

@@ -1,6 +1,8 @@
 //! A drive in service: moving bytes to and from it, and noticing when it has failed.
 
+pub mod candidate;
 pub mod device;
+pub mod load;
 pub mod superblock;
 
 use std::io;
@@ -8,12 +10,15 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
 
 use futures::future::join_all;
 use headrace_fabric::Buffer;
 use headrace_proto::DriveId;
+use rustix::io::Errno;
 
 use self::device::Device;
+use self::load::Load;
 use self::superblock::Layout;
 use crate::record::PAGE_BYTES;
 use crate::stats::IoCounters;
@@ -21,6 +26,7 @@ use crate::{DriveState, Faults, Io};
 
 /// So many failed reads, or writes, in a row take a drive out. Slowness never does.
 pub const ERRORS_TO_FAIL: u32 = 8;
+const STALL_PAUSE: Duration = Duration::from_millis(10);
 
 /// Workers use their ring; other threads block.
 #[derive(Clone, Copy)]
@@ -35,45 +41,31 @@ pub struct Extent {
     pub len: usize,
 }
 
+/// What all of a store's drives have in common.
+pub struct Setting {
+    pub transfer_pool_bytes: usize,
+    pub faults: Option<Arc<dyn Faults>>,
+}
+
 pub struct Drive {
     pub id: DriveId,
     pub path: PathBuf,
     pub layout: Layout,
     /// `None` for a missing drive.
     pub device: Option<Device>,
+    pub load: Load,
     state: AtomicU8,
     counters: [IoCounters; 2],
     errors_in_a_row: [AtomicU32; 2],
-    writes_under_way: AtomicU32,
     faults: Option<Arc<dyn Faults>>,
 }
 
-struct Writing<'a>(&'a AtomicU32);
-
-impl<'a> Writing<'a> {
-    fn start(count: &'a AtomicU32) -> Self {
-        count.fetch_add(1, Relaxed);
-        Self(count)
-    }
-}
-
-impl Drop for Writing<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
-    }
-}
-
 impl Drive {
-    pub fn new(
-        id: DriveId,
-        path: PathBuf,
-        layout: Layout,
-        device: Option<Device>,
-        faults: Option<Arc<dyn Faults>>,
-    ) -> Arc<Self> {
+    pub fn new(id: DriveId, path: PathBuf, layout: Layout, device: Option<Device>, setting: &Setting) -> Arc<Self> {
         let state = AtomicU8::new(if device.is_some() { DriveState::Serving } else { DriveState::Missing } as u8);
-        let (counters, errors_in_a_row, writes_under_way) = Default::default();
-        Arc::new(Self { id, path, layout, device, state, counters, errors_in_a_row, writes_under_way, faults })
+        let (counters, errors_in_a_row) = Default::default();
+        let (load, faults) = (Load::new(setting.transfer_pool_bytes), setting.faults.clone());
+        Arc::new(Self { id, path, layout, device, load, state, counters, errors_in_a_row, faults })
     }
 
     pub fn state(&self) -> DriveState {
@@ -105,13 +97,9 @@ impl Drive {
         &self.counters[io as usize]
     }
 
-    pub fn writes_under_way(&self) -> u32 {
-        self.writes_under_way.load(Relaxed)
-    }
-
     /// Moves `extents`, all at once, to or from consecutive parts of `buffer`. The caller must see it through.
     pub async fn transfer(&self, via: Via, io: Io, mut buffer: Buffer, extents: &[Extent]) -> (Buffer, io::Result<()>) {
-        let _writing = (io == Io::Write).then(|| Writing::start(&self.writes_under_way));
+        let _writing = (io == Io::Write).then(|| self.load.start_write(extents.iter().map(|extent| extent.len).sum()));
         let result;
         if let [extent] = extents {
             (buffer, result) = self.transfer_extent(via, io, buffer, *extent).await;
@@ -135,7 +123,10 @@ impl Drive {
         while done < extent.len {
             let (left, offset) = (extent.len - done, extent.offset + done as u64);
             let started = self.counters(io).start();
-            let allowed = self.faults.as_ref().map_or(Ok(left), |faults| faults.drive(&self.path, io, left));
+            let allowed = match &self.faults {
+                Some(faults) => Box::pin(self.misbehave(&**faults, via, io, left)).await,
+                None => Ok(left),
+            };
             let moved;
             (buffer, moved) = match (allowed.map(|len| done..done + len), via, io) {
                 (Err(cause), ..) => (buffer, Err(cause)),
@@ -159,6 +150,16 @@ impl Drive {
             }
         }
         (buffer, Ok(()))
+    }
+
+    async fn misbehave(&self, faults: &dyn Faults, via: Via, io: Io, len: usize) -> io::Result<usize> {
+        while faults.stalls(&self.path) {
+            match via {
+                Via::Ring => headrace_ring::sleep(STALL_PAUSE).await,
+                Via::Thread => std::thread::sleep(STALL_PAUSE),
+            }
+        }
+        faults.drive(&self.path, io, len)
     }
 
     /// Makes completed writes durable. Blocks.
@@ -192,7 +193,7 @@ impl Drive {
     }
 }
 
-/// A kernel that is short of memory says nothing about the drive or its data.
+/// A kernel that is short of memory, a cancelled transfer or a client's bad page says nothing about the drive.
 pub fn is_drive_fault(cause: &io::Error) -> bool {
-    !matches!(cause.kind(), io::ErrorKind::OutOfMemory | io::ErrorKind::WouldBlock)
+    !matches!(Errno::from_io_error(cause), Some(Errno::NOMEM | Errno::AGAIN | Errno::CANCELED | Errno::FAULT))
 }

@@ -29,6 +29,7 @@ pub struct Batch<'a> {
 pub(super) struct Outcome {
     pub writes: WriteBatch,
     pub sync: bool,
+    pub adds_empty_objects: bool,
     pub unstaged: HashSet<Tag>,
     /// Chunks that are gone, and those of them that another node may need to hear of.
     pub removed: Vec<Tag>,
@@ -173,10 +174,9 @@ impl Outcome {
             self.unstaged.iter().for_each(|tag| drop(staged.remove(tag)));
         }
         self.removed.into_iter().for_each(|tag| index.tier.remove(tag));
-        for id in self.lost {
-            if index.report_lost.try_send(id).is_err() {
-                index.counters.unreported_losses.add(1);
-            }
+        self.lost.into_iter().for_each(|id| drop(index.report_lost.try_send(id)));
+        if self.adds_empty_objects {
+            index.wake_trimmer();
         }
     }
 }

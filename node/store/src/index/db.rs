@@ -1,5 +1,6 @@
 //! The index on disk: RocksDB's settings, and the keys and values in it. The data folder's format version covers them.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use headrace_proto::{BucketId, ChunkId, DriveId, Head, Result, Version};
@@ -24,6 +25,7 @@ pub const SEGMENT: u8 = b's';
 /// RocksDB's memory is at most three write buffers and the cache.
 const WRITE_BUFFER_BYTES: usize = 24 << 20;
 const CACHE_BYTES: usize = 24 << 20;
+const READ_AHEAD_BYTES: usize = 256 << 10;
 
 pub fn open(path: &Path) -> Result<DB, rocksdb::Error> {
     let mut table = BlockBasedOptions::default();
@@ -204,11 +206,35 @@ pub fn successor(key: &[u8]) -> Vec<u8> {
 }
 
 /// Visits, in order, the rows under `prefix` from `from` on.
-pub fn scan(db: &DB, prefix: &[u8], from: &[u8], mut visit: impl FnMut(&[u8], &[u8]) -> Result<Step>) -> Result<()> {
+pub fn scan(db: &DB, prefix: &[u8], from: &[u8], visit: impl FnMut(&[u8], &[u8]) -> Result<Step>) -> Result<()> {
     let mut options = ReadOptions::default();
     options.set_iterate_range(rocksdb::PrefixRange(prefix));
-    let mut rows: DBRawIterator = db.raw_iterator_opt(options);
-    rows.seek(from.max(prefix));
+    walk(db.raw_iterator_opt(options), from.max(prefix), visit)
+}
+
+pub type Stretch = Range<Vec<u8>>;
+
+/// Cuts the rows of `kinds` where RocksDB's files begin, and so into stretches of at most about a file a level.
+pub fn stretches(db: &DB, kinds: &[u8]) -> Result<Vec<Stretch>> {
+    let starts = db.live_files().map_err(error::index)?.into_iter().filter_map(|file| file.start_key);
+    let mut cuts: Vec<_> = starts.chain(kinds.iter().flat_map(|&kind| [vec![kind], vec![kind + 1]])).collect();
+    cuts.sort_unstable();
+    cuts.dedup();
+    let wanted = cuts.windows(2).filter(|ends| ends[0].first().is_some_and(|kind| kinds.contains(kind)));
+    Ok(wanted.map(|ends| ends[0].clone()..ends[1].clone()).collect())
+}
+
+/// [`scan`] for rows that nobody will read again soon.
+pub fn scan_once(db: &DB, stretch: &Stretch, visit: impl FnMut(&[u8], &[u8]) -> Result<Step>) -> Result<()> {
+    let mut options = ReadOptions::default();
+    options.set_iterate_range(stretch.clone());
+    options.fill_cache(false);
+    options.set_readahead_size(READ_AHEAD_BYTES);
+    walk(db.raw_iterator_opt(options), &stretch.start, visit)
+}
+
+fn walk(mut rows: DBRawIterator, from: &[u8], mut visit: impl FnMut(&[u8], &[u8]) -> Result<Step>) -> Result<()> {
+    rows.seek(from);
     while let Some((key, value)) = rows.item() {
         match visit(key, value)? {
             Step::Next => rows.next(),

@@ -5,6 +5,7 @@ use headrace_proto::BucketId;
 
 use super::entry::{ChunkState, Entry};
 use super::ghosts::Ghosts;
+use crate::empties::EMPTY_OBJECT_BYTES;
 use crate::segment::Segment;
 use crate::{BucketUsage, record};
 
@@ -13,6 +14,8 @@ pub struct Ledger {
     /// Without `drive_bytes`, which the space knows.
     pub usage: HashMap<BucketId, BucketUsage>,
     pub chunks: u64,
+    /// How many unpinned ones each bucket has, if it has any.
+    pub empty_objects: HashMap<BucketId, u64>,
     pub ghosts: Ghosts,
     pub removed_buckets: HashSet<BucketId>,
     /// Whether a head was removed or replaced since the last sync. A power cut could bring it back.
@@ -33,6 +36,15 @@ impl Ledger {
         let usage = self.usage.entry(bucket).or_default();
         let add = |total: &mut u64, amount: usize| *total = total.wrapping_add_signed(sign * amount as i64);
         add(&mut usage.objects, is_head.into());
+        if entry.head.size == 0 && entry.state == ChunkState::Pinned {
+            add(&mut usage.pinned_bytes, EMPTY_OBJECT_BYTES as usize);
+        } else if entry.head.size == 0 {
+            let count = self.empty_objects.entry(bucket).or_default();
+            add(count, 1);
+            if *count == 0 {
+                self.empty_objects.remove(&bucket);
+            }
+        }
         let Some(segment) = segment else { return };
         add(&mut self.chunks, 1);
         let footprint = record::footprint(entry.chunk_len(), key_bytes);
@@ -42,6 +54,20 @@ impl Ledger {
         }
         if entry.state == ChunkState::Pinned {
             add(&mut usage.pinned_bytes, footprint);
+        }
+    }
+
+    /// Takes in the totals of other entries.
+    pub fn merge(&mut self, other: Self) {
+        self.chunks += other.chunks;
+        for (bucket, count) in other.empty_objects {
+            *self.empty_objects.entry(bucket).or_default() += count;
+        }
+        for (bucket, BucketUsage { objects, bytes, pinned_bytes, .. }) in other.usage {
+            let usage = self.usage.entry(bucket).or_default();
+            usage.objects += objects;
+            usage.bytes += bytes;
+            usage.pinned_bytes += pinned_bytes;
         }
     }
 }

@@ -9,12 +9,14 @@ pub mod db;
 pub mod entry;
 mod ghosts;
 mod ledger;
+mod load;
 mod rules;
 mod table;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::thread::Thread;
 
 use hashbrown::HashMap;
 use headrace_proto::{BucketId, Error, Head, Result};
@@ -30,7 +32,7 @@ pub use self::entry::{ChunkState, ChunkTags, Entry, HOT_HEAT, Place, Tag};
 use self::ledger::Ledger;
 pub use self::rules::Loss;
 use self::table::Table;
-use crate::segment::{Segment, SegmentId, Unindexed};
+use crate::segment::Unindexed;
 use crate::space::Space;
 use crate::stats::Counters;
 use crate::tier::Tier;
@@ -38,7 +40,7 @@ use crate::{Config, Faults, OwnedChunkId, error};
 
 /// Past this many, a chunk is written to RocksDB without waiting for its head.
 const MAX_STAGED: usize = 16_384;
-/// Losses that the node has not picked up yet. Further ones are only counted.
+/// Losses that the node has not picked up yet. Further ones are left for readers to find.
 const MAX_LOST: usize = 16_384;
 
 #[derive(Clone, Debug)]
@@ -74,6 +76,7 @@ pub struct Index {
     pub table: Table,
     pub ledger: Mutex<Ledger>,
     pub lost: Mutex<Option<mpsc::Receiver<OwnedChunkId>>>,
+    pub trimmer: OnceLock<Thread>,
     /// First chunks that are on the drive and wait for their head, so that both become one entry in one write.
     staged: Mutex<HashMap<Tag, Written>>,
     /// `None` while it is being opened again, and after closing.
@@ -98,6 +101,7 @@ impl Index {
             table: Table::new(),
             ledger: Mutex::default(),
             lost: Mutex::new(Some(lost)),
+            trimmer: OnceLock::new(),
             staged: Mutex::default(),
             path: db.path().into(),
             db: RwLock::new(Some(db)),
@@ -111,28 +115,6 @@ impl Index {
             tier,
             counters,
         }
-    }
-
-    /// Fills the table from RocksDB, and works out how full each of `segments` is.
-    pub fn load(&self, segments: &HashMap<SegmentId, Arc<Segment>>) -> Result<()> {
-        let mut ledger = self.ledger.lock();
-        for kind in [db::HEAD, db::CHUNK] {
-            self.scan(&[kind], &[], |key, value| {
-                let Row { id, is_head, entry } = Row::decode(key, value)?;
-                let mut segment = None;
-                if let Some(place) = entry.place {
-                    let found = segments.get(&place.segment).ok_or_else(|| error::index("a segment is missing"))?;
-                    let end = place.offset as usize + crate::record::footprint(entry.chunk_len(), id.key.len());
-                    found.end.fetch_max(end, Ordering::Relaxed);
-                    segment = Some(&**found);
-                }
-                ledger.count(1, id.bucket, id.key.len(), is_head, &entry, segment);
-                let tag = self.tagger.key(id.bucket, id.key);
-                self.table.set(if is_head { tag } else { self.tagger.chunk(tag, id.version, id.index) }, Some(&entry));
-                Ok(Step::Next)
-            })?;
-        }
-        Ok(())
     }
 
     /// Fails, with the reason, while the index cannot be written or after it is closed.
@@ -171,15 +153,20 @@ impl Index {
             return Some(chunk);
         }
         let mut staged = self.staged.lock();
-        if staged.len() < MAX_STAGED && !staged.contains_key(&tags.own) {
-            return staged.insert(tags.own, chunk);
+        if staged.len() >= MAX_STAGED || staged.contains_key(&tags.own) {
+            return Some(chunk);
         }
-        if staged.len() >= MAX_STAGED {
+        staged.insert(tags.own, chunk);
+        // Only the chunk that takes the last place does this, since it goes through them all.
+        if staged.len() == MAX_STAGED {
             drop(staged);
-            // Most of these have lost their writer.
             drop(self.apply(|batch| batch.adopt_staged(|_| true)));
         }
-        Some(chunk)
+        None
+    }
+
+    pub fn wake_trimmer(&self) {
+        self.trimmer.get().inspect(|trimmer| trimmer.unpark());
     }
 
     pub fn with_db<T>(&self, read: impl FnOnce(&DB) -> Result<T>) -> Result<T> {
@@ -190,5 +177,10 @@ impl Index {
     /// `visit` must not wait for the committer, which may need RocksDB to itself.
     pub fn scan(&self, prefix: &[u8], from: &[u8], visit: impl FnMut(&[u8], &[u8]) -> Result<Step>) -> Result<()> {
         self.with_db(|db| db::scan(db, prefix, from, visit))
+    }
+
+    /// [`Self::scan`] of heads or chunks.
+    pub fn scan_rows(&self, prefix: &[u8], from: &[u8], mut visit: impl FnMut(&[u8], Row) -> Step) -> Result<()> {
+        self.scan(prefix, from, |key, value| Ok(visit(key, Row::decode(key, value)?)))
     }
 }

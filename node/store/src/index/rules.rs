@@ -5,12 +5,15 @@ use headrace_proto::{BucketId, ChunkId, Error, Head, Kind, Result, Version, chec
 use super::batch::{Batch, Key, Slot};
 use super::entry::{ChunkState, Entry, HOT_HEAT, MAX_FIELD, Place};
 use super::{Change, HeadWrite, Written};
-use crate::space::PINNED_PERCENT;
+use crate::empties::EMPTY_OBJECT_BYTES;
+use crate::space::{Limits, PINNED_PERCENT};
 use crate::{error, record};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Loss {
     Evicted,
+    /// It was dead or expired when the reclaimer looked. If it has been revived since, it stays.
+    Lapsed,
     /// A failed drive, or bytes that fail their checksum. Another replica still has the chunk.
     Damaged,
 }
@@ -79,6 +82,7 @@ impl Batch<'_> {
         let state = if head.pinned { ChunkState::Pinned } else { ChunkState::Live };
         let entry = self.get(slot).expect("the caller found it");
         self.set(slot, Some(Entry { head, state, ..entry }));
+        self.outcome.adds_empty_objects |= head.size == 0;
         for index in u32::from(entry.place.is_some())..head.chunk_count() {
             let slot = self.chunk_slot(key, head.version, index);
             if let Some(chunk) = self.get(slot) {
@@ -229,10 +233,10 @@ impl Batch<'_> {
     pub fn lose_chunk(&mut self, id: ChunkId, place: Place, loss: Loss) {
         let Some((slot, chunk)) = self.chunk(id).filter(|(_, entry)| entry.place == Some(place)) else { return };
         let is_live = chunk.is_live(self.now_ms);
+        if is_live && (loss == Loss::Lapsed || loss == Loss::Evicted && chunk.state == ChunkState::Pinned) {
+            return;
+        }
         if is_live && loss == Loss::Evicted {
-            if chunk.state == ChunkState::Pinned {
-                return;
-            }
             self.index.counters.evicted_bytes.add(chunk.chunk_len() as u64);
             let chunks = self.ledger.chunks;
             self.ledger.ghosts.remember(slot.key.tag, id.index, chunks);
@@ -243,7 +247,7 @@ impl Batch<'_> {
             head.map_or(id.index == 0 && chunk.chunk_len() < headrace_proto::CHUNK_BYTES, |it| it.chunk_count() == 1);
         let is_only_copy = self.index.replicas == 1;
         let head_goes = match is_whole_object {
-            true => is_only_copy || loss == Loss::Evicted,
+            true => is_only_copy || loss != Loss::Damaged,
             // A dead chunk of a live version has moved to another node.
             false => is_only_copy && is_live && !head.is_some_and(|head| head.is_read_through()),
         };
@@ -269,12 +273,16 @@ impl Batch<'_> {
         if !head.pinned {
             return Ok(());
         }
+        if head.size == 0 && self.get(Slot::head(key)).is_some_and(|entry| entry.state != ChunkState::Pinned) {
+            return self.check_pin_room(key.bucket, EMPTY_OBJECT_BYTES);
+        }
         let chunks = (0..head.chunk_count()).filter_map(|index| self.find(key, head.version, index));
         self.check_pin_room(key.bucket, chunks.map(|(_, chunk)| pin_cost(key, &chunk)).sum())
     }
 
     fn check_pin_room(&self, bucket: BucketId, bytes: u64) -> Result<()> {
-        let (bucket_limit, total_limit) = self.index.space.pin_limits(bucket);
+        let Limits { capacity_bytes, quota_bytes, .. } = self.index.space.limits(bucket);
+        let [total_limit, bucket_limit] = [capacity_bytes, quota_bytes].map(|bytes| bytes / 100 * PINNED_PERCENT);
         let in_bucket = self.ledger.usage.get(&bucket).map_or(0, |usage| usage.pinned_bytes);
         let in_total: u64 = self.ledger.usage.values().map(|usage| usage.pinned_bytes).sum();
         let limit = match bytes {

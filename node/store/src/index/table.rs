@@ -10,7 +10,7 @@ use super::entry::{ChunkTags, Entry, PackedEntry, SHARDS, Tag};
 
 const PAGE_ENTRIES: usize = 64;
 /// A chunk that is no longer read loses one degree each time that it is carried forward.
-pub const MAX_HEAT: u8 = 7;
+const MAX_HEAT: u8 = 7;
 
 pub struct Table {
     shards: Box<[PaddedShard]>,
@@ -30,6 +30,10 @@ struct Shard {
 struct Pages(Vec<Vec<PackedEntry>>);
 
 impl Pages {
+    fn len(&self) -> usize {
+        self.0.last().map_or(0, |last| (self.0.len() - 1) * PAGE_ENTRIES + last.len())
+    }
+
     fn at(&self, position: u32) -> &PackedEntry {
         &self.0[position as usize / PAGE_ENTRIES][position as usize % PAGE_ENTRIES]
     }
@@ -77,7 +81,7 @@ impl Shard {
 
     /// Left to itself, a table full of tombstones doubles, and ends up less than a quarter full.
     fn rebuild(&mut self) {
-        let len = self.positions.len();
+        let len = self.entries.len();
         self.positions = HashTable::with_capacity(len + len / 8 + 1);
         (0..len as u32).for_each(|position| self.index(position));
         self.entries.0.shrink_to_fit();
@@ -135,6 +139,15 @@ impl Table {
             Some(present) => *present = packed,
             None => shard.insert(packed),
         }
+    }
+
+    /// Adds an entry that is not here yet. It is not found until its shard has been through [`Self::index_loaded`].
+    pub fn load(&self, tag: Tag, entry: &Entry) {
+        self.shard(tag).lock().entries.push(PackedEntry::new(tag, entry));
+    }
+
+    pub fn index_loaded(&self, shard: usize) {
+        self.shards[shard].0.lock().rebuild();
     }
 
     /// The number of entries, and the heap that they take.

@@ -2,6 +2,7 @@
 //! this file does the locking and waiting.
 
 mod allowance;
+mod removal;
 mod state;
 mod victim;
 
@@ -21,7 +22,7 @@ pub use self::victim::Plan;
 use crate::drive::Drive;
 use crate::record::PAGE_BYTES;
 use crate::segment::{Segment, SegmentId};
-use crate::{BucketPolicy, DriveState, DriveStats, Io, WhenFull, error};
+use crate::{BucketPolicy, DriveStats, Io, WhenFull, error};
 
 /// Pins may take this much of a quota, and together this much of the drives. The rest keeps writes moving.
 pub const PINNED_PERCENT: u64 = 80;
@@ -35,6 +36,14 @@ pub struct Space {
     changed: Condvar,
     /// Wakes writers.
     room: Notify,
+}
+
+pub struct Limits {
+    /// Of the drives that take writes.
+    pub capacity_bytes: u64,
+    /// The capacity, for a bucket without one.
+    pub quota_bytes: u64,
+    pub when_full: WhenFull,
 }
 
 pub struct Victim {
@@ -75,6 +84,7 @@ impl Space {
 
     pub fn set_policies(&self, policies: &[BucketPolicy]) {
         let state = &mut *self.state.lock();
+        state.may_evict = true;
         for bucket in state.buckets.values_mut() {
             (bucket.quota_bytes, bucket.when_full) = (None, WhenFull::Evict);
         }
@@ -85,13 +95,12 @@ impl Space {
         self.wake_all();
     }
 
-    /// How much the bucket may pin, and how much all may.
-    pub fn pin_limits(&self, bucket: BucketId) -> (u64, u64) {
+    pub fn limits(&self, bucket: BucketId) -> Limits {
         let state = self.state.lock();
-        let serving = state.drives.iter().filter(|space| space.is_serving());
-        let capacity: u64 = serving.map(|space| space.drive.layout.capacity_bytes).sum();
-        let quota = state.buckets.get(&bucket).and_then(|bucket| bucket.quota_bytes).unwrap_or(capacity);
-        (quota / 100 * PINNED_PERCENT, capacity / 100 * PINNED_PERCENT)
+        let capacity_bytes = state.serving_drives().map(|space| space.drive.layout.capacity_bytes).sum();
+        let (quota, when_full) =
+            state.buckets.get(&bucket).map(|it| (it.quota_bytes, it.when_full)).unwrap_or_default();
+        Limits { capacity_bytes, quota_bytes: quota.unwrap_or(capacity_bytes), when_full }
     }
 
     /// Gives a record its place, and waits for room while `is_healthy` allows. A bucket's waiters go in order.
@@ -248,10 +257,6 @@ impl Space {
         }
     }
 
-    fn retry_stuck(&self) {
-        self.state.lock().drives.iter_mut().for_each(|space| space.stuck.clear());
-    }
-
     /// Call after a drive error: if the drive has failed, its reclaimer has work.
     pub fn wake_if_failed(&self, drive: &Drive) {
         if !drive.is_readable() {
@@ -263,71 +268,6 @@ impl Space {
     fn wake_all(&self) {
         self.changed.notify_all();
         self.room.notify_waiters();
-    }
-
-    /// Blocks until `is_done`.
-    fn wait(&self, is_healthy: impl Fn() -> Result<()>, mut is_done: impl FnMut(&mut State) -> bool) -> Result<()> {
-        let mut state = self.state.lock();
-        self.wake_all();
-        while !is_done(&mut state) {
-            is_healthy()?;
-            if state.closed {
-                return Err(error::closed());
-            }
-            self.changed.wait(&mut state);
-        }
-        Ok(())
-    }
-
-    /// Refuses the bucket's writes from now on, and blocks until its segments are free.
-    pub fn remove_bucket(&self, id: BucketId, is_healthy: impl Fn() -> Result<()>) -> Result<()> {
-        self.state.lock().buckets.entry(id).or_default().removed = true;
-        self.retry_stuck();
-        self.wait(is_healthy, |state| state.drives.iter().all(|space| !space.logs.contains_key(&id)))
-    }
-
-    /// Blocks until the drive is empty, then forgets it.
-    pub fn remove_drive(&self, id: DriveId, is_healthy: impl Fn() -> Result<()>) -> Result<Arc<Drive>> {
-        let drive = self.start_drain(id)?;
-        let mut is_stuck = false;
-        let drained = self.wait(is_healthy, |state| {
-            state.drives.retain(|space| space.drive.id != id || !space.logs.is_empty());
-            is_stuck = state.drive(id).is_some_and(|space| !space.stuck.is_empty());
-            is_stuck || state.drive(id).is_none()
-        });
-        if drained.is_err() || is_stuck {
-            drive.change_state(DriveState::Draining, DriveState::Serving);
-        }
-        self.retry_stuck();
-        self.wake_all();
-        match drained {
-            Ok(()) if is_stuck => Err(Error::new(
-                Kind::Full,
-                "the other drives have no room for this one's pinned or kept objects; add a drive or remove objects",
-            )),
-            drained => drained.map(|()| drive),
-        }
-    }
-
-    fn start_drain(&self, id: DriveId) -> Result<Arc<Drive>> {
-        let mut state = self.state.lock();
-        let others = state.drives.iter().filter(|space| space.is_serving() && space.drive.id != id);
-        let capacity_left: u64 = others.map(|space| space.drive.layout.capacity_bytes).sum();
-        let segments = state.drives.iter().flat_map(DriveSpace::segments);
-        let pinned: u64 = segments.map(|segment| segment.contents.pinned_bytes() as u64).sum();
-        let Some(space) = state.drive(id) else {
-            return Err(error::refused(format!("this node has no drive {id}"), "`headrace drive ls` lists its drives"));
-        };
-        if space.is_serving() && capacity_left == 0 {
-            return Err(error::refused("this is the node's last drive", "add another first, or drain the node"));
-        }
-        if space.is_serving() && pinned > capacity_left / 100 * PINNED_PERCENT {
-            let problem = format!("{} of pinned objects do not fit the other drives", ByteSize(pinned));
-            return Err(error::refused(problem, "unpin some, or add a drive first"));
-        }
-        space.drive.change_state(DriveState::Serving, DriveState::Draining);
-        space.stuck.clear();
-        Ok(space.drive.clone())
     }
 
     pub fn drives(&self) -> Vec<Arc<Drive>> {

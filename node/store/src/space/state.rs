@@ -19,14 +19,14 @@ pub const SEGMENT_UNITS: usize = 16;
 pub const HEADROOM_UNITS: usize = 2 * SEGMENT_UNITS;
 /// Copies may leave the last units of a few segments partly empty.
 const RESERVE_SLACK_UNITS: usize = 3;
-/// A drive with more writes under way than this is passed over while another can take them.
-const BUSY_WRITES: u32 = 32;
 
 #[derive(Default)]
 pub struct State {
     pub drives: Vec<DriveSpace>,
     pub buckets: HashMap<BucketId, BucketSpace>,
     pub last_sequence: u64,
+    /// False from the start until the policies or a writer come. Before that a bucket that keeps looks like any other.
+    pub may_evict: bool,
     pub closed: bool,
 }
 
@@ -174,6 +174,10 @@ impl State {
         self.drives.iter_mut().find(|space| space.drive.id == id)
     }
 
+    pub fn serving_drives(&self) -> impl Iterator<Item = &DriveSpace> {
+        self.drives.iter().filter(|space| space.is_serving())
+    }
+
     /// Notes what a request waits for. Returns whether that is news.
     pub fn set_wanted(&mut self, request: &Request, lack: Option<Lack>) -> bool {
         let wanted = lack.map(|lack| (request.bytes, lack));
@@ -198,6 +202,7 @@ impl State {
         leave_bytes: usize,
         open_segment: impl FnOnce(&mut u64, &Arc<Drive>) -> Arc<Segment>,
     ) -> Result<Placement, Lack> {
+        self.may_evict = true;
         let bucket = self.buckets.entry(request.bucket).or_default();
         let is_new = matches!(request.source, Source::Writer { .. });
         let padded_bytes = (request.bytes + PAGE_BYTES) as u64;
@@ -255,10 +260,9 @@ fn choose_drive(
         if fit.new_units > 0 && space.free.len() < fit.new_units + kept_units {
             continue;
         }
-        let is_busy = space.drive.writes_under_way() > BUSY_WRITES;
         // Nothing need be evicted while another drive still has room.
         let is_full = space.free.len() < fit.new_units + kept_units + 2 * HEADROOM_UNITS;
-        let rank = (is_busy, is_full, space.turns);
+        let rank = (space.drive.load.pressure(), is_full, space.turns);
         if best.as_ref().is_none_or(|(best, _)| rank < *best) {
             best = Some((rank, (position, fit)));
         }

@@ -58,13 +58,14 @@ impl State {
     pub fn is_making_room(&self, bucket: BucketId, lack: Lack, now_ms: u64) -> bool {
         match lack {
             Lack::Quota => self.reclaiming(bucket).next().is_some() || self.quota_victim(bucket, now_ms).is_some(),
-            Lack::Room => (self.drives.iter().filter(|space| space.is_serving()))
-                .any(|space| space.reclaiming.is_some() || self.victim(space, now_ms).is_some()),
+            Lack::Room => {
+                self.serving_drives().any(|space| space.reclaiming.is_some() || self.victim(space, now_ms).is_some())
+            }
             Lack::Drive => false,
         }
     }
 
-    pub fn is_short_of_room(&self, space: &DriveSpace) -> bool {
+    fn is_short_of_room(&self, space: &DriveSpace) -> bool {
         space.free.len() < space.reserve_units + HEADROOM_UNITS.max(space.units_for(self.wanted_room()))
     }
 
@@ -92,7 +93,7 @@ impl State {
     }
 
     fn room_victim<'a>(&'a self, space: &'a DriveSpace, now_ms: u64) -> Choice<'a> {
-        if !self.is_short_of_room(space) {
+        if !self.may_evict || !self.is_short_of_room(space) {
             return None;
         }
         let is_refused = |id: BucketId| {
@@ -161,7 +162,7 @@ impl State {
 }
 
 impl BucketSpace {
-    pub fn is_short_of_quota(&self) -> bool {
+    fn is_short_of_quota(&self) -> bool {
         let Some(quota) = self.quota_bytes else { return false };
         let needed = match self.wanted {
             Some((bytes, Lack::Quota)) => (bytes + PAGE_BYTES) as u64,

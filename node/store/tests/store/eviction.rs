@@ -1,3 +1,5 @@
+use futures::executor::block_on;
+use futures::future::try_join_all;
 use headrace_proto::{BucketId, CHUNK_BYTES, Head, Kind, unix_ms};
 use headrace_store::{BucketPolicy, Change, ChunkState, WhenFull};
 
@@ -133,6 +135,55 @@ fn a_bucket_that_keeps_refuses_writes_until_there_is_room() {
             assert_eq!(client.count_hits(&kept).await, kept.len());
         });
     }
+}
+
+#[test]
+fn a_full_bucket_that_keeps_loses_nothing_to_a_restart() {
+    let mut rig = Rig::started(&[32 * MIB]);
+    let kept = rig.run(async |client| {
+        limit(&client, None, WhenFull::Keep);
+        put_until_full(&client, "", 256 * KIB, false).await
+    });
+    rig.restart().unwrap();
+    // The node reads its buckets' settings from the store, and may have to ask etcd for them.
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    rig.run(async move |client| {
+        limit(&client, None, WhenFull::Keep);
+        assert_eq!(client.count_hits(&kept).await, kept.len());
+    });
+}
+
+#[test]
+fn the_oldest_empty_objects_are_evicted_unless_pinned_or_kept() {
+    const LIMIT: u64 = (32 * MIB / 4096) as u64;
+    let mut rig = Rig::started(&[32 * MIB]);
+    // Keys do not sort by age.
+    let put = |rig: &Rig, ages: std::ops::Range<u64>, pinned| {
+        let write = |age| {
+            let object = Object::new(BUCKET, age, 0);
+            rig.store().write_head(object.change(Change::Put(Head { written_ms: age, pinned, ..object.head })))
+        };
+        block_on(try_join_all(ages.map(write).collect::<Vec<_>>()))
+    };
+    let count = |rig: &Rig| rig.store().usage()[&BUCKET].objects;
+    let has = |rig: &Rig, age: u64| rig.store().head(BUCKET, &age.to_string()).unwrap().is_some();
+    put(&rig, 0..1, true).unwrap();
+    put(&rig, 1..LIMIT + 1, false).unwrap();
+    rig.restart().unwrap();
+    assert_eq!(count(&rig), LIMIT + 1);
+    put(&rig, LIMIT + 1..3 * LIMIT / 2, false).unwrap();
+    eventually("the oldest are evicted", || count(&rig) <= LIMIT + 1 && !has(&rig, 1));
+    assert!(has(&rig, 0) && (LIMIT..3 * LIMIT / 2).all(|age| has(&rig, age)));
+
+    rig.store().set_buckets(&[BucketPolicy { id: BUCKET, quota_bytes: Some(MIB as u64), when_full: WhenFull::Evict }]);
+    eventually("a lowered quota takes more", || count(&rig) <= 257);
+    rig.store().check_room_for_empty_object(BUCKET).unwrap();
+    rig.restart().unwrap();
+    rig.store().set_buckets(&[BucketPolicy { id: BUCKET, quota_bytes: Some(MIB as u64), when_full: WhenFull::Keep }]);
+    put(&rig, 1..100, false).unwrap();
+    assert_eq!(rig.store().check_room_for_empty_object(BUCKET).unwrap_err().kind(), Kind::Full);
+    assert_eq!(put(&rig, 100..400, true).unwrap_err().kind(), Kind::Full, "pins are limited too");
+    assert!((0..100).all(|age| has(&rig, age)));
 }
 
 #[test]

@@ -3,11 +3,14 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
 
 use futures::executor::block_on;
+use futures::future::join_all;
 use headrace_proto::{CHUNK_BYTES, Kind};
-use headrace_store::{Change, DriveState, Faults, HeadWrite, Io};
+use headrace_store::{Change, ChunkState, DriveState, Faults, HeadWrite, Io};
+use rustix::io::Errno;
 
 use crate::rig::*;
 
@@ -17,18 +20,47 @@ struct Switches {
     short_counts: AtomicBool,
     failing_reads: AtomicBool,
     failing_writes: AtomicBool,
+    bad_memory: AtomicBool,
+    hangs: AtomicBool,
+    /// How often a transfer found it hanging.
+    hung: AtomicUsize,
     index_is_full: AtomicBool,
     /// Whether each was synced.
     index_writes: parking_lot::Mutex<Vec<bool>>,
+}
+
+/// The first drive hangs while this lives.
+struct Hang<'a>(&'a AtomicBool);
+
+impl Switches {
+    fn hang(&self) -> Hang<'_> {
+        self.hangs.store(true, SeqCst);
+        Hang(&self.hangs)
+    }
+}
+
+impl Drop for Hang<'_> {
+    fn drop(&mut self) {
+        self.0.store(false, SeqCst);
+    }
 }
 
 impl Faults for Switches {
     fn drive(&self, path: &Path, io: Io, len: usize) -> io::Result<usize> {
         let failing = if io == Io::Read { &self.failing_reads } else { &self.failing_writes };
         if failing.load(SeqCst) && path.ends_with("drive-0") {
-            return Err(io::Error::from_raw_os_error(5));
+            return Err(Errno::IO.into());
+        }
+        if self.bad_memory.load(SeqCst) {
+            return Err(Errno::FAULT.into());
         }
         Ok(if self.short_counts.load(SeqCst) { len.min(4096 * (1 + len / 4096 / 3)) } else { len })
+    }
+
+    fn stalls(&self, path: &Path) -> bool {
+        let hangs = self.hangs.load(SeqCst) && path.ends_with("drive-0");
+        self.hung.fetch_add(hangs.into(), SeqCst);
+        hangs
     }
 
     fn index_write(&self, sync: bool) -> io::Result<()> {
@@ -78,6 +110,91 @@ fn a_drive_that_keeps_failing_is_taken_out_and_the_other_serves() {
         rig.store().add_drive(&rig.drive(0)).unwrap();
         assert!(rig.store().stats().drives.iter().all(|drive| drive.state == DriveState::Serving));
     }
+}
+
+#[test]
+fn a_drive_that_hangs_holds_up_only_its_own_transfers_and_is_not_taken_out() {
+    let (rig, switches) = faulty(&[64 * MIB, 64 * MIB]);
+    let (on_first, on_second) = rig.run(async |client| {
+        let mut on = [Vec::new(), Vec::new()];
+        while on[0].len() < 20 {
+            let before = client.0.stats().drives[0].writes.count;
+            let object = client.put_many(BUCKET, &format!("{}/", on[0].len() + on[1].len()), 1, MIB).await.remove(0);
+            on[usize::from(client.0.stats().drives[0].writes.count == before)].push(object);
+        }
+        on.into()
+    });
+    std::thread::scope(|scope| {
+        let _hang = switches.hang();
+        // Small puts, until one hangs and with it the bucket's group commit.
+        scope.spawn(|| {
+            while switches.hung.load(SeqCst) == 0 {
+                rig.run(async |client| client.put_many(BUCKET, "hung", 1, 60 * KIB).await);
+            }
+        });
+        eventually("a write hangs", || switches.hung.load(SeqCst) > 0);
+        // Reads of parts, which bypass the memory tier, and together want more than the whole transfer pool.
+        let reads = async move |client: Client| {
+            let read = async |object: &Object| client.0.read(object.chunk(0), 1..512).await.unwrap().is_some();
+            join_all(on_first.iter().map(read)).await
+        };
+        scope.spawn(|| assert_eq!(rig.run(reads), [true; 20]));
+        std::thread::sleep(Duration::from_millis(1100));
+
+        let others = async move |client: Client| {
+            let mut objects: Vec<Object> = on_second;
+            for (round, size) in [100, MIB].repeat(4).into_iter().enumerate() {
+                objects.extend(client.put_many(BUCKET, &format!("new{round}/"), 1, size).await);
+            }
+            assert_eq!(client.count_hits(&objects).await, objects.len());
+        };
+        let others = scope.spawn(|| rig.run(others));
+        eventually("the other drive serves", || others.is_finished());
+    });
+    assert!(rig.store().stats().drives.iter().all(|drive| drive.state == DriveState::Serving));
+}
+
+#[test]
+fn an_error_that_is_not_the_drives_costs_no_chunk() {
+    let (rig, switches) = faulty(&[32 * MIB]);
+    rig.run(async move |client| {
+        let objects = client.put_many(BUCKET, "", 20, KIB).await;
+        switches.bad_memory.store(true, SeqCst);
+        for object in &objects {
+            assert_eq!(client.0.read(object.chunk(0), 0..1).await.unwrap_err().kind(), Kind::Unavailable);
+        }
+        switches.bad_memory.store(false, SeqCst);
+        assert_eq!(client.count_hits(&objects).await, 20);
+    });
+}
+
+#[test]
+fn a_drive_stays_if_the_one_that_it_drains_into_fails() {
+    let (rig, switches) = faulty(&[32 * MIB, 32 * MIB]);
+    rig.run(async |client| client.put_many(BUCKET, "", 4, MIB).await);
+    switches.failing_writes.store(true, SeqCst);
+    let refusal = rig.store().remove_drive(rig.store().stats().drives[1].id).unwrap_err();
+    assert!(refusal.message().contains("have failed"), "{refusal}");
+    rig.run(async |client| assert_eq!(client.count_hits(&client.put_many(BUCKET, "new", 4, MIB).await).await, 4));
+}
+
+#[test]
+fn a_dead_chunk_that_is_revived_while_its_segment_is_copied_stays() {
+    let (mut rig, switches) = faulty(&[32 * MIB]);
+    let objects = rig.run(async |client| client.put_many(BUCKET, "", 2, KIB).await);
+    let second = rig.store().add_drive(&blank_drive(&rig.drive(1), 32 * MIB).unwrap()).unwrap();
+    let set_state = |state| assert!(block_on(rig.store().set_chunk_state(objects[0].chunk(0), state)).unwrap());
+    set_state(ChunkState::Dead);
+    std::thread::scope(|scope| {
+        let _hang = switches.hang();
+        scope.spawn(|| rig.store().remove_drive(rig.store().stats().drives[0].id).unwrap());
+        eventually("the live chunk is being copied", || switches.hung.load(SeqCst) > 0);
+        set_state(ChunkState::Live);
+    });
+    rig.config.drives = headrace_store::Drives::Paths(vec![rig.drive(1)]);
+    rig.restart().unwrap();
+    assert_eq!(rig.store().stats().drives[0].id, second);
+    assert_eq!(rig.run(async move |client| client.count_hits(&objects).await), 2);
 }
 
 #[test]

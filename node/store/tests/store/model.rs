@@ -85,7 +85,7 @@ async fn compare(client: &Client, model: &Model) {
         let usage = client.0.usage().remove(&bucket).unwrap_or_default();
         let bytes = objects.iter().map(|object| object.head.size).sum();
         assert_eq!((usage.objects, usage.bytes), (objects.len() as u64, bytes));
-        assert_eq!(usage.pinned_bytes > 0, objects.iter().any(|it| it.head.pinned && it.head.size > 0));
+        assert_eq!(usage.pinned_bytes > 0, objects.iter().any(|it| it.head.pinned));
     }
 }
 
