@@ -11,12 +11,14 @@ mod cluster;
 mod content;
 mod etcd;
 mod history;
+mod loops;
 mod network;
 mod node;
 pub mod origins;
 mod ports;
 mod process;
 mod support;
+pub mod vm;
 mod workload;
 
 pub use behaviour::Target;
@@ -26,10 +28,11 @@ pub use cluster::Cluster;
 pub use content::Content;
 pub use etcd::Etcd;
 pub use history::{History, Violation};
+pub use loops::expect_last_puts_after_tight_loops;
 pub use network::{Host, Network};
 pub use node::{Node, NodeSpec, TOKEN};
 pub use ports::Ports;
-pub use process::{Process, binary, command, in_own_process};
+pub use process::{Process, binary, command, in_own_process, with_own_mounts};
 pub use support::{
     GIB, KIB, MIB, PATIENCE, assert_fails, assert_mentions, block_on, create_bucket, create_bucket_with, eventually,
     http_get, runtime, seeded, setting, wait_until,

@@ -2,7 +2,11 @@
 
 use std::{cell::Cell, fs};
 
-use crate::{Output, Process, command, process::rerun, wait_until};
+use crate::{
+    Output, Process, command,
+    process::{rerun, unshare},
+    wait_until,
+};
 
 const SUBNET: &str = "198.51.100";
 
@@ -13,9 +17,7 @@ pub struct Network {
 impl Network {
     /// Runs the calling test again in a network namespace of its own, where `body`, a closure written in it, runs.
     pub fn isolated(body: impl FnOnce(&Self)) {
-        let as_user = ["unshare", "--net", "--user", "--map-root-user"];
-        let wrapper = if rustix::process::geteuid().is_root() { &as_user[..2] } else { &as_user };
-        rerun(std::any::type_name_of_val(&body), wrapper, || {
+        rerun(std::any::type_name_of_val(&body), &unshare("--net"), || {
             shell(
                 &[],
                 &format!("ip link set lo up; ip link add hub up type bridge; ip addr add {SUBNET}.1/24 dev hub"),

@@ -46,6 +46,17 @@ pub fn in_own_process(body: impl FnOnce()) {
     rerun(std::any::type_name_of_val(&body), &[], body);
 }
 
+/// [`in_own_process`], where it may mount what nobody else sees.
+pub fn with_own_mounts(body: impl FnOnce()) {
+    rerun(std::any::type_name_of_val(&body), &unshare("--mount"), body);
+}
+
+/// The words that run a program as the root of a new namespace.
+pub(crate) fn unshare(namespace: &str) -> Vec<&str> {
+    let as_user = ["unshare", namespace, "--user", "--map-root-user"];
+    as_user[..if rustix::process::geteuid().is_root() { 2 } else { 4 }].into()
+}
+
 /// `closure` is the type name of a closure in the test, and so holds the test's name.
 pub(crate) fn rerun(closure: &str, wrapper: &[&str], body: impl FnOnce()) {
     if std::env::var_os(OWN_PROCESS_VARIABLE).is_some() {

@@ -2,10 +2,10 @@
 
 use std::{thread::sleep, time::Duration};
 
-use futures::future::join_all;
 use headrace::{Client, Kind};
 use headrace_integration_tests::{
-    Content, KIB, Node, Output, Ports, Violation, Workload, assert_fails, command, create_bucket, seeded, setting,
+    Node, Output, Ports, Violation, Workload, assert_fails, command, expect_last_puts_after_tight_loops, seeded,
+    setting,
 };
 
 use crate::{KEPT, stock};
@@ -50,25 +50,7 @@ fn the_checker_catches_a_node_that_was_restored_from_a_backup() {
 
 #[tokio::test]
 async fn the_last_put_of_a_tight_put_and_delete_loop_survives() {
-    let mut node = Node::start();
-    let bucket = &create_bucket(&node.client(), "loops").await;
-    // The large key's writes queue up in front of the others'.
-    let loops = [0, 100, 60 * KIB, 100 * KIB, 1024 * KIB].map(|len| async move {
-        let key = len.to_string();
-        for round in 0..30 {
-            Content::new(round, len).put(bucket, &key).await;
-            assert_eq!(bucket.delete(&key).await, Ok(true));
-        }
-        (Content::new(30, len).put(bucket, &key).await, key)
-    });
-    let last = join_all(loops).await;
-    bucket.put("deleted", "bytes").await.unwrap();
-    bucket.delete("deleted").await.unwrap();
-    node.restart();
-    for (content, key) in last {
-        content.expect_at(bucket, &key).await;
-    }
-    assert_eq!(bucket.get("deleted").await, Ok(None));
+    expect_last_puts_after_tight_loops(&mut Node::start(), 30).await;
 }
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-//! Flipped bytes, and a lost index or drive.
+//! Flipped bytes, a lost index or drive, and a full file system.
 
 use std::{
     fs::{self, File},
@@ -6,10 +6,14 @@ use std::{
     path::Path,
 };
 
-use headrace::{Bucket, CHUNK_BYTES, ListOptions};
-use headrace_integration_tests::{Content, KIB, MIB, Node, Output, assert_mentions, command, create_bucket, seeded};
+use headrace::{Bucket, CHUNK_BYTES, Kind, ListOptions};
+use headrace_integration_tests::{
+    Content, KIB, MIB, Node, Output, assert_mentions, command, create_bucket, eventually, runtime, seeded,
+    with_own_mounts,
+};
+use tempfile::{NamedTempFile, TempDir};
 
-use crate::{KEPT, stock};
+use crate::{KEPT, expect_stock, stock};
 
 /// Content with a seed that `grep` can find on the drive.
 fn findable(number: usize, len: usize) -> (String, Content) {
@@ -24,6 +28,12 @@ fn pages(drive: &Path, content: Content) -> Vec<u64> {
     let name = String::from_utf8(content.seed.to_le_bytes().into()).unwrap();
     let found = Output::of(command(["grep", "-obUaF", &name]).arg(drive).env("LC_ALL", "C")).exited(0).text();
     found.lines().map(|line| line.split_once(':').unwrap().0.parse().unwrap()).collect()
+}
+
+fn blank_drive() -> NamedTempFile {
+    let drive = NamedTempFile::new().unwrap();
+    drive.as_file().set_len(64 * MIB as u64).unwrap();
+    drive
 }
 
 fn flip(drive: &Path, offset: u64) {
@@ -99,10 +109,85 @@ async fn a_node_that_lost_its_drive_says_so_and_refills() {
 }
 
 #[tokio::test]
+async fn a_blank_drive_in_the_place_of_one_of_two_costs_only_its_objects() {
+    let drives = [blank_drive(), blank_drive()];
+    let mut node = Node::spec().drive(drives[0].path()).drive(drives[1].path()).start();
+    let bucket = create_bucket(&node.client(), "two").await;
+    let objects: Vec<_> = (0..8).map(|number| findable(number, MIB)).collect();
+    for (key, content) in &objects {
+        content.put(&bucket, key).await;
+    }
+    node.kill();
+    let old = fs::read(&drives[0]).unwrap();
+    let (lost, left): (Vec<_>, Vec<_>) =
+        objects.iter().partition(|(_, content)| memchr::memmem::find(&old, &content.seed.to_le_bytes()).is_some());
+    assert!(!lost.is_empty() && !left.is_empty());
+    [0, old.len()].into_iter().for_each(|len| drives[0].as_file().set_len(len as u64).unwrap());
+
+    node.restart();
+    assert_mentions(node.log(), &["a drive is gone", &format!("lost={}.0 MiB", lost.len()), "adopted a blank drive"]);
+    for (key, content) in lost {
+        assert_eq!(bucket.get(key).await, Ok(None));
+        assert_eq!(bucket.put_if_absent(key, content.bytes()).await, Ok(true));
+    }
+    for (key, content) in &objects {
+        content.expect_at(&bucket, key).await;
+    }
+}
+
+#[test]
+fn a_full_file_system_under_the_index_is_a_clear_error_until_there_is_room() {
+    with_own_mounts(|| {
+        let (folder, drive) = (TempDir::new().unwrap(), blank_drive());
+        Output::of(command(["mount", "-t", "tmpfs", "-o", "size=4M", "index"]).arg(folder.path())).exited(0);
+        let mut node = Node::spec().drive(drive.path()).flag("--data-dir", folder.path().display()).start();
+        let ballast = folder.path().join("ballast");
+        let fill = || fs::write(&ballast, vec![1; 4 * MIB]).unwrap_err();
+        runtime().block_on(async {
+            let bucket = stock(&node).await;
+            let mut seed = 0;
+            for restarts in [false, true] {
+                Content::new(seed, KIB).put(&bucket, "key").await;
+                fill();
+                // The last page of the index's log may still have room.
+                let failure = loop {
+                    seed += 1;
+                    assert!(seed < 10_000, "no put failed");
+                    let Err(failure) = bucket.put("key", Content::new(seed, KIB).bytes()).await else { continue };
+                    break failure;
+                };
+                assert_eq!(failure.kind(), Kind::Unconfirmed, "{failure}");
+                assert_mentions(failure, &["cannot write its index", "No space left"]);
+                // A call that is refused is repeated until its deadline. On a loaded machine none may be answered by then.
+                let hurried = bucket.with_timeout(std::time::Duration::from_secs(1));
+                eventually("a get says why", async || {
+                    hurried.get("key").await.unwrap_err().message().contains("No space left")
+                })
+                .await;
+                if restarts {
+                    node.respawn();
+                    assert_mentions(node.refusal(), &["No space left", "free some space"]);
+                }
+
+                fs::remove_file(&ballast).unwrap();
+                if restarts {
+                    node.restart();
+                }
+                eventually("it serves again", async || bucket.get("key").await.is_ok()).await;
+                let found = Content::identify(&bucket.get("key").await.unwrap().unwrap()).unwrap();
+                assert!([seed - 1, seed].contains(&found.seed), "{found:?} after put {seed} failed");
+                expect_stock(&node).await;
+            }
+        });
+        drop(node);
+        Output::of(command(["umount"]).arg(folder.path())).exited(0);
+    });
+}
+
+#[tokio::test]
 async fn a_node_that_lost_its_index_says_so_and_refills() {
     for lost in ["index", ""] {
-        let drive = tempfile::NamedTempFile::new().unwrap();
-        drive.as_file().set_len(64 * MIB as u64).unwrap();
+        let drive = blank_drive();
         let mut node = Node::spec().drive(drive.path()).start();
         let bucket = stock(&node).await;
         let id = node.map().unwrap().members[0].id;

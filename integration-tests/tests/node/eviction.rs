@@ -5,7 +5,7 @@ use std::cell::{Cell, RefCell};
 use futures::{StreamExt, future::join_all};
 use headrace::{Bucket, BucketInfo, CHUNK_BYTES, Kind, PutOptions};
 use headrace_integration_tests::{
-    Content, KIB, MIB, Network, Node, assert_fails, create_bucket, create_bucket_with, runtime, seeded,
+    Content, KIB, MIB, Network, Node, assert_fails, create_bucket, create_bucket_with, eventually, runtime, seeded,
 };
 
 use crate::{expect_memory_within_bound, expect_stock, stock};
@@ -158,5 +158,22 @@ async fn fill(bucket: &Bucket, mebibytes: usize) {
     let bytes = Content::new(0, MIB).bytes();
     for number in 0..mebibytes {
         assert_eq!(bucket.put(&format!("filler-{number}"), bytes.clone()).await, Ok(true));
+    }
+}
+
+#[tokio::test]
+async fn empty_objects_count_against_a_quota() {
+    let node = Node::start();
+    for keep_when_full in [false, true] {
+        let (name, quota_bytes) = (format!("keep-{keep_when_full}"), Some(16 * 4096));
+        let settings = BucketInfo { name, quota_bytes, keep_when_full, ..Default::default() };
+        let bucket = create_bucket_with(&node.client(), settings).await;
+        for number in 0..40 {
+            let put = bucket.put(&number.to_string(), "").await.map_err(|error| error.kind());
+            assert_eq!(put, if keep_when_full && number >= 16 { Err(Kind::Full) } else { Ok(true) });
+        }
+        let is_trimmed = async || bucket.list_page(&Default::default()).await.unwrap().entries.len() <= 16;
+        eventually("at most 16 are left", is_trimmed).await;
+        assert_eq!(bucket.exists("0").await, Ok(keep_when_full));
     }
 }

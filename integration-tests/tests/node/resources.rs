@@ -1,10 +1,12 @@
-//! The CPU and memory that a node and a client take.
+//! The CPU, memory and drive reads that a node and a client take.
 
 use std::time::{Duration, Instant};
 
 use futures::{TryStreamExt, future::join_all};
 use headrace::{CHUNK_BYTES, Kind, PutOptions};
-use headrace_integration_tests::{Content, GIB, MIB, Node, PATIENCE, Process, create_bucket, in_own_process, runtime};
+use headrace_integration_tests::{
+    Content, GIB, KIB, MIB, Node, PATIENCE, Process, create_bucket, in_own_process, runtime,
+};
 
 use crate::{KEPT, expect_memory_within_bound, expect_stock, stock};
 
@@ -18,6 +20,22 @@ async fn an_idle_node_takes_under_one_percent_of_a_core() {
     let (cpu, elapsed) = (node.cpu_time() - cpu_before, started.elapsed());
     println!("{cpu:?} of CPU in {elapsed:?}");
     assert!(cpu < elapsed / 100 && !cpu_before.is_zero());
+}
+
+#[tokio::test]
+async fn a_4_kib_range_of_a_large_object_reads_at_most_32_kib() {
+    let node = Node::start();
+    let bucket = create_bucket(&node.client(), "ranges").await;
+    let content = Content::new(1, 2 * CHUNK_BYTES + 40_000).put(&bucket, "large").await;
+    let read_bytes = async || node.status().await.drives[0].read_bytes as usize;
+    // Within a block, across two, across two chunks, and into the last chunk, which is packed.
+    for start in [0, MIB + 4097, CHUNK_BYTES - 1, 2 * CHUNK_BYTES - 1, 2 * CHUNK_BYTES + 8191, content.len - 4 * KIB] {
+        let before = read_bytes().await;
+        let bytes = bucket.get_range("large", start as u64..(start + 4 * KIB) as u64).await.unwrap().unwrap();
+        content.check_range(start..start + 4 * KIB, &bytes);
+        let read = read_bytes().await - before;
+        assert!((4 * KIB..=32 * KIB).contains(&read), "{read} bytes for the range at {start}");
+    }
 }
 
 #[test]

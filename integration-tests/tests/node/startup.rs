@@ -1,8 +1,8 @@
 //! Settings and surroundings that a node refuses, or runs in at a cost.
 
-use std::{fs, net::TcpListener};
+use std::{fs, net::TcpListener, os::unix::fs::FileExt};
 
-use headrace_integration_tests::{Content, MIB, Network, Node, Ports, assert_mentions, block_on};
+use headrace_integration_tests::{Content, MIB, Network, Node, Output, Ports, assert_mentions, block_on, command};
 use tempfile::TempDir;
 
 use crate::{expect_stock, stock};
@@ -45,6 +45,30 @@ fn drives_that_are_foreign_small_or_missing_are_refused_untouched() {
         assert_mentions(spec().refused(), &[drive.to_str().unwrap(), words]);
         assert!(fs::read(&drive).unwrap() == bytes, "the drive was changed");
     }
+}
+
+#[tokio::test]
+async fn a_newer_format_is_refused_and_no_file_is_touched() {
+    let mut node = Node::spec().flag("--capacity", "32MiB").start();
+    stock(&node).await;
+    node.kill();
+    let folder = node.data_dir();
+    let files = || {
+        let script = "find . -printf '%p %s %T@\\n' | sort; find . -type f | sort | xargs cksum";
+        Output::of(command(["sh", "-ec", script]).current_dir(&folder)).exited(0).text()
+    };
+    // The version in `identity` covers the index and all that the node keeps in it.
+    for (name, offset, [now, newer]) in [("drive", 8, [1, 2]), ("identity", 7, *b"12")] {
+        let file = fs::File::options().write(true).open(folder.join(name)).unwrap();
+        file.write_all_at(&[newer], offset).unwrap();
+        let before = files();
+        node.respawn();
+        assert_mentions(node.refusal(), &["format version 2", "release that wrote it"]);
+        assert_eq!(files(), before);
+        file.write_all_at(&[now], offset).unwrap();
+    }
+    node.restart();
+    expect_stock(&node).await;
 }
 
 #[tokio::test]

@@ -5,9 +5,11 @@ mod faults;
 mod transfers;
 
 use headrace::{Client, Route, Transport};
-use headrace_integration_tests::{Cluster, Etcd, Node, NodeSpec, Output, PATIENCE, Target, behaviour_suite, command};
+use headrace_integration_tests::{
+    Cluster, Etcd, Node, NodeSpec, PATIENCE, Target, behaviour_suite,
+    vm::{Afterwards, DRIVES, shell},
+};
 
-const DRIVES: [&str; 2] = ["/dev/nvme0n1", "/dev/nvme1n1"];
 /// The address of `eth0`, which `rxe0` sits on.
 const NIC_ADDRESS: &str = "192.0.2.1";
 
@@ -24,22 +26,6 @@ mod two_nodes {
         let specs = DRIVES.map(|drive| spec_on(&[drive]).trusted_ip(NIC_ADDRESS).flag("--workers", 1));
         Target::from(Cluster::start_with(Etcd::start(), 1, specs)).over(Transport::Rdma).modest()
     });
-}
-
-/// Runs commands that change the machine, which must therefore be the test VM.
-#[track_caller]
-fn shell(script: &str) {
-    assert!(std::env::var_os("HEADRACE_TEST_VM").is_some(), "run this with integration-tests/vm/test");
-    Output::of(&mut command(["sh", "-ec", script])).exited(0);
-}
-
-/// Undoes a change to the machine, even if the test fails.
-struct Afterwards(&'static str);
-
-impl Drop for Afterwards {
-    fn drop(&mut self) {
-        shell(self.0);
-    }
 }
 
 /// A node on these drives, which are wiped first. It listens on loopback, so that it stays reachable without `eth0`.
