@@ -24,6 +24,7 @@ SMALL_PAGES = [
 ]
 NO_LOCKED_MEMORY = ["prlimit", f"--memlock={8 * MIB}", "setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock"]
 PLAIN, FIXED, HUGE = "plain buffers", "+ fixed buffers", "+ huge pages"
+RAW = "fio, + raw (loop) device"
 # How a node is started, and whether it must then report fixed buffers and huge pages.
 NODES: dict[str, tuple[Words, bool, bool]] = {
     PLAIN: ([*NO_LOCKED_MEMORY, *SMALL_PAGES], False, False),
@@ -56,11 +57,14 @@ def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
                 f"fio, O_DIRECT, {PLAIN}": fio.alone(reads(["--direct=1"]), SMALL_PAGES),
                 f"fio, {FIXED}": fio.alone(reads(BEST), SMALL_PAGES),
                 f"fio, {HUGE}": fio.alone(reads(BEST)),
-                "fio, + raw (loop) device": fio.alone(reads(BEST, device)),
+                RAW: fio.alone(reads(BEST, device)),
                 **{name: partial(node.bench, cell, *flags) for name, (node, flags) in benches.items()},
             }
             results, depth = setup.interleave(contenders, cell.name), f"depth {cell.depth}"
+            # A loop device works in kernel threads, whose CPU is not fio's.
+            del results[RAW][SERVER_CPU]
             report.plot(report.compare("1 MiB reads", depth, results), results)
+            del results[RAW]
             report.plot(report.compare("1 MiB reads", depth, results, SERVER_CPU), results)
     report.plots_lines = True
 
