@@ -8,6 +8,7 @@ use std::{
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     thread,
+    time::Duration,
 };
 
 use super::Server;
@@ -27,9 +28,15 @@ struct Counts {
 
 impl Relay {
     pub fn start(target: &str) -> Self {
+        Self::slow_to_connect(target, Duration::ZERO)
+    }
+
+    /// Holds each new connection up, as a handshake with an overloaded server does.
+    pub fn slow_to_connect(target: &str, delay: Duration) -> Self {
         let counts = Arc::<Counts>::default();
         let (shared, target) = (counts.clone(), target.to_owned());
         let server = Server::start(move |client| {
+            thread::sleep(delay);
             let server = TcpStream::connect(&target)?;
             server.set_nodelay(true)?;
             thread::scope(|scope| {

@@ -4,7 +4,7 @@ use std::{path::Path, time::Duration};
 
 use headrace::Kind;
 use headrace_integration_tests::{
-    Etcd, Output, assert_fails, assert_mentions, command, create_bucket, eventually, wait_until,
+    Etcd, Node, Output, assert_fails, assert_mentions, command, create_bucket, eventually, origins::Relay, wait_until,
 };
 
 use crate::stock::{LEASE_SECONDS, Stock, Traffic, id_of, members, quick_cluster, quick_node, wait_until_caught_up};
@@ -37,6 +37,14 @@ async fn no_call_fails_while_etcd_is_stopped_for_five_leases() {
     wait_for_registrations(&cluster.etcd, 3);
     traffic.finish().await;
     create_bucket(&client, "afterwards").await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn an_etcd_that_is_slower_to_connect_to_than_a_call_may_take_is_reached() {
+    let etcd = Etcd::start();
+    let relay = Relay::slow_to_connect(etcd.url().trim_start_matches("http://"), Duration::from_millis(2500));
+    let node = Node::spec().flag("--etcd", relay.url()).start();
+    create_bucket(&node.client(), "slow").await.put("key", "value").await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

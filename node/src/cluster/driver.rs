@@ -9,6 +9,7 @@ use headrace_proto::{Error, Head, Kind, NodeId, Partition, Result, placement::Ma
 use headrace_store::{Change, HeadWrite, Store};
 use tokio::{
     sync::{mpsc, oneshot},
+    task::JoinHandle,
     time::{MissedTickBehavior, interval},
 };
 
@@ -65,6 +66,8 @@ pub struct Driver {
     has_new_map: bool,
     /// When to say next that the node is cut off.
     warn_at: Option<Duration>,
+    /// The last map that was offered to etcd, by its epoch.
+    proposal: Option<(u64, JoinHandle<()>)>,
 }
 
 impl Driver {
@@ -80,6 +83,7 @@ impl Driver {
             last_ticket: 0,
             has_new_map: true,
             warn_at: None,
+            proposal: None,
         }
     }
 
@@ -216,13 +220,17 @@ impl Driver {
             }
             Action::CopyChunks(partitions) => membership.chunks_wanted.send_modify(|wanted| wanted.extend(partitions)),
             Action::Fetch(node) => drop(tokio::spawn(membership.clone().catch_up_from(node))),
+            // The engine repeats itself, and more copies of a map would only slow a slow etcd down.
+            Action::Propose(map)
+                if self.proposal.as_ref().is_some_and(|(epoch, call)| *epoch == map.epoch && !call.is_finished()) => {}
             Action::Propose(map) => {
-                let membership = membership.clone();
-                tokio::spawn(async move {
+                let (membership, epoch) = (membership.clone(), map.epoch);
+                let call = tokio::spawn(async move {
                     if let Err(error) = membership.etcd.propose(&membership.charter, &map).await {
                         tracing::warn!("could not store the next map: {error}");
                     }
                 });
+                self.proposal = Some((epoch, call));
             }
         }
     }

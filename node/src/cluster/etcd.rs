@@ -16,8 +16,10 @@ use super::{
 };
 use crate::catalog::Catalog;
 
-/// Short enough to renew a lease through another member when one hangs.
+/// The least time that a call gets. With the default lease, it leaves time to renew through another member.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(2);
+/// How often a call's time is doubled while no member answers within it.
+pub const MAX_DOUBLINGS: usize = 2;
 /// All of a cluster's keys, or a backlog of changes to them, can come in one message.
 const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
@@ -31,13 +33,15 @@ pub struct Etcd {
 #[derive(Clone, Default)]
 struct Connection {
     attempt: usize,
+    /// Since the last answer.
+    timeouts: usize,
     client: Option<Client>,
 }
 
 impl Etcd {
     pub fn new(settings: &ClusterSettings) -> Self {
         let prefix = format!("{}/v1/", settings.etcd_prefix.trim().trim_end_matches('/'));
-        let connection = Connection { attempt: NodeId::random().0 as u16 as usize, client: None };
+        let connection = Connection { attempt: NodeId::random().0 as u16 as usize, ..Connection::default() };
         Self { settings: settings.clone(), prefix, connection: connection.into() }
     }
 
@@ -58,7 +62,7 @@ impl Etcd {
     where
         F: Future<Output = Result<T, etcd_client::Error>>,
     {
-        let Connection { attempt, client } = self.connection.lock().clone();
+        let Connection { attempt, timeouts, client } = self.connection.lock().clone();
         let url = &self.settings.etcd[attempt % self.settings.etcd.len()];
         let answer = async {
             let client = match client {
@@ -69,13 +73,22 @@ impl Etcd {
             Ok((answer, client))
         };
         let silent = || Err(Error::unavailable(format!("etcd at {url} does not answer")));
-        let answer = tokio::time::timeout(CALL_TIMEOUT, answer).await.unwrap_or_else(|_| silent());
+        let answer = tokio::time::timeout(self.patience(timeouts), answer).await;
+        let (timeouts, answer) = (timeouts + usize::from(answer.is_err()), answer.unwrap_or_else(|_| silent()));
         let mut connection = self.connection.lock();
         if connection.attempt == attempt {
             connection.client = answer.as_ref().ok().map(|(_, client)| client.clone());
             connection.attempt += usize::from(answer.is_err());
+            connection.timeouts = if answer.is_ok() { 0 } else { timeouts };
         }
         answer.map(|(answer, _)| answer)
+    }
+
+    /// A call that runs out of time costs the connection, and the next must fit a handshake in too. With one fixed
+    /// limit, an etcd that is merely slow would therefore never be reached again.
+    fn patience(&self, timeouts: usize) -> Duration {
+        let rounds = timeouts / self.settings.etcd.len();
+        CALL_TIMEOUT.max(self.settings.timing().lease * 2 / 5) * (1 << rounds.min(MAX_DOUBLINGS))
     }
 
     fn options(&self) -> Result<ConnectOptions> {

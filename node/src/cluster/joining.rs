@@ -23,7 +23,7 @@ use super::{
     ClusterSettings,
     catalogs::Catalogs,
     disk,
-    etcd::{Etcd, is_missing},
+    etcd::{Etcd, MAX_DOUBLINGS, is_missing},
     layout::{self, CHARTER, Charter, Contents, Registration},
     membership::{Membership, Start},
     registration::{self, Claim},
@@ -85,15 +85,15 @@ impl Applicant {
         Ok(self.etcd.read_keys(&[CHARTER]).await?.charter)
     }
 
-    /// Tries every member of etcd, for at least a lease period, since it may be starting too.
+    /// Tries every member of etcd with the most patience, and for at least a lease period, since it may be starting too.
     async fn persist<T>(&self, call: impl AsyncFn() -> headrace_proto::Result<T>) -> Result<T> {
         let give_up_at = Instant::now() + self.settings.timing().lease;
-        let mut tries = 0;
+        let (mut tries, least_tries) = (0, self.settings.etcd.len() * (1 + MAX_DOUBLINGS));
         loop {
             tries += 1;
             match call().await {
                 Err(error) if error.kind() != Kind::Unavailable => bail!(error),
-                Err(error) if tries >= self.settings.etcd.len() && Instant::now() >= give_up_at => {
+                Err(error) if tries >= least_tries && Instant::now() >= give_up_at => {
                     bail!(
                         "{error}\n\nhint: a node needs etcd to start; check that it runs, and --etcd and its other flags"
                     )
