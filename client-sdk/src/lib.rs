@@ -46,6 +46,7 @@ mod object;
 #[doc(hidden)]
 pub mod peer;
 mod read;
+mod renewal;
 mod retention;
 mod route;
 #[cfg(feature = "object-store")]

@@ -23,7 +23,10 @@ use crate::{
 
 /// What a node needs to check its own certificate as its clients will.
 pub mod tls {
-    pub use crate::tls::{Authorities, provider, read_certificates, server_config, server_name};
+    pub use crate::{
+        renewal::follow,
+        tls::{Authorities, provider, read_certificates, server_config, server_name},
+    };
 }
 
 /// How far along the hash order a chunk is sought before it counts as lost. Readers look less far, but repair

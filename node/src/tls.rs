@@ -10,15 +10,13 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use arc_swap::ArcSwap;
 use clap::Args;
-use headrace::peer::tls::{Authorities, read_certificates, server_config, server_name};
+use headrace::peer::tls::{Authorities, follow, read_certificates, server_config, server_name};
 use rustls::pki_types::{CertificateDer, UnixTime};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use webpki::{EndEntityCert, KeyUsage};
 
 use crate::lobby::Refusal;
-
-const RELOAD_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "TLS")]
@@ -82,12 +80,14 @@ impl Tls {
     /// Loads the certificate, if one is named, and follows its files from then on.
     pub fn start(settings: &TlsSettings) -> Result<Option<Self>> {
         let Some((cert, key)) = settings.tls_cert.clone().zip(settings.tls_key.clone()) else { return Ok(None) };
-        let identity = Arc::new(ArcSwap::from_pointee(settings.load(&cert, &key)?));
-        let tls = Self { settings: settings.clone(), identity };
-        let follower = tls.clone();
-        // A thread, since a mounted secret may block its reader.
-        std::thread::Builder::new().name("certificates".into()).spawn(move || follower.follow(&cert, &key))?;
-        Ok(Some(tls))
+        let files = [&cert, &key].into_iter().chain(&settings.tls_ca).cloned().collect();
+        let followed = settings.clone();
+        let load = move || followed.load(&cert, &key);
+        let identity = follow(load()?, files, load, |news| match news {
+            Ok(renewal) => tracing::info!("{renewal}"),
+            Err(problem) => tracing::warn!("{problem}"),
+        })?;
+        Ok(Some(Self { settings: settings.clone(), identity }))
     }
 
     pub async fn accept(&self, socket: TcpStream) -> io::Result<TlsStream<TcpStream>> {
@@ -111,32 +111,6 @@ impl Tls {
         config.tls_ca = self.settings.tls_ca.clone();
         config.tls_name = self.settings.tls_name.clone();
         config.tls_shared_name = self.identity.load().name.clone();
-    }
-
-    /// Compares contents, since times and inodes say little across the links that Kubernetes swaps.
-    fn follow(&self, cert: &Path, key: &Path) {
-        let read = || [Some(cert), Some(key), self.settings.tls_ca.as_deref()].map(|file| std::fs::read(file?).ok());
-        let (mut in_use, mut complaint) = (None, String::new());
-        loop {
-            let found = Some(read());
-            if found != in_use {
-                match self.settings.load(cert, key) {
-                    Ok(identity) => {
-                        self.identity.store(Arc::new(identity));
-                        if std::mem::replace(&mut in_use, found).is_some() {
-                            tracing::info!(file = ?cert, "reloaded the certificate");
-                        }
-                        complaint.clear();
-                    }
-                    Err(error) if complaint == format!("{error:#}") => {}
-                    Err(error) => {
-                        complaint = format!("{error:#}");
-                        tracing::warn!("keeping the previous certificate, because {complaint}");
-                    }
-                }
-            }
-            std::thread::sleep(RELOAD_EVERY);
-        }
     }
 }
 

@@ -1,14 +1,14 @@
 //! `headrace s3-gateway`, which lets S3 clients read from Headrace, and `headrace s3-credentials`.
 
 mod access;
-mod certificate;
 mod service;
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use arc_swap::ArcSwap;
 use clap::{Args, builder::BoolishValueParser};
-use headrace::Client;
+use headrace::{Client, peer::tls};
 use hyper::{Method, Request, body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use s3s::{
@@ -21,8 +21,9 @@ use tokio::{
     net::{TcpListener, TcpStream},
     sync::Semaphore,
 };
+use tokio_rustls::TlsAcceptor;
 
-use self::{access::Keys, certificate::Certificate, service::Service};
+use self::{access::Keys, service::Service};
 use crate::{
     Outcome,
     interrupt::interruptible,
@@ -52,8 +53,7 @@ pub struct Gateway {
 
 impl Gateway {
     pub async fn run(self, client: &Client, output: Output) -> Result<Outcome> {
-        let certificate =
-            self.tls_cert.zip(self.tls_key).map(|(cert, key)| Certificate::load(cert, key)).transpose()?;
+        let certificate = self.tls_cert.zip(self.tls_key).map(|(cert, key)| follow(cert, key, output)).transpose()?;
         ensure!(
             self.listen.ip().is_loopback() || certificate.is_some() || self.trusted_network,
             "listening on {} would send objects over the network unencrypted; pass --tls-cert and --tls-key, or --trusted-network",
@@ -72,10 +72,19 @@ impl Gateway {
     }
 }
 
+fn follow(cert: PathBuf, key: PathBuf, output: Output) -> Result<Arc<ArcSwap<TlsAcceptor>>> {
+    let files = vec![cert.clone(), key.clone()];
+    let load = move || {
+        let config = tls::server_config(tls::read_certificates(&cert)?, &cert, &key)?;
+        anyhow::Ok(TlsAcceptor::from(Arc::new(config)))
+    };
+    Ok(tls::follow(load()?, files, load, move |news| news.err().into_iter().for_each(|problem| output.warn(problem)))?)
+}
+
 async fn accept(
     listener: TcpListener,
     service: S3Service,
-    mut certificate: Option<Certificate>,
+    certificate: Option<Arc<ArcSwap<TlsAcceptor>>>,
     output: Output,
 ) -> Result<Outcome> {
     let seats = Arc::new(Semaphore::new(MAX_CONNECTIONS));
@@ -89,7 +98,7 @@ async fn accept(
                 continue;
             }
         };
-        let (service, tls) = (service.clone(), certificate.as_mut().map(|certificate| certificate.acceptor(output)));
+        let (service, tls) = (service.clone(), certificate.as_ref().map(|certificate| certificate.load_full()));
         // Whatever ends a connection, its client sees it, and nothing is left to do here.
         tokio::spawn(async move {
             let _seat = seat;

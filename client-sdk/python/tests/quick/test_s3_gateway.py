@@ -7,6 +7,7 @@ import json
 import os
 import random
 import socket
+import ssl
 import subprocess
 import time
 import urllib.error
@@ -199,3 +200,10 @@ def test_https_and_no_plain_http_off_loopback(node, bucket, tmp_path):
     with serving(node, "--tls-cert", cert, "--tls-key", key) as gateway:
         s3 = connect(f"https://{gateway.address}", keys_of(node), verify=str(cert))
         assert s3.get_object(Bucket=bucket.name, Key="key")["Body"].read() == b"value"
+
+        subprocess.run([*issue.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
+        host, port = gateway.address.split(":")
+        deadline = time.monotonic() + 120
+        while ssl.get_server_certificate((host, int(port))) != cert.read_text():
+            assert time.monotonic() < deadline, "the gateway kept its old certificate"
+            time.sleep(0.1)
