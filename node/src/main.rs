@@ -21,7 +21,7 @@ mod telemetry;
 mod tls;
 mod topology;
 
-use std::process::ExitCode;
+use std::{process::ExitCode, time::Duration};
 
 use clap::Parser;
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
@@ -33,6 +33,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Payload never passes through Tokio, so it needs few threads.
 const CONTROL_THREADS: usize = 4;
+/// A thread that is stuck in an origin's dead mount must not keep the node from ending.
+const BLOCKED_THREADS_PATIENCE: Duration = Duration::from_secs(5);
 
 fn main() -> ExitCode {
     enable_memory_locking();
@@ -48,7 +50,12 @@ fn main() -> ExitCode {
 
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(CONTROL_THREADS);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
-    match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(startup::run(settings))) {
+    let ended = runtime.map_err(Into::into).and_then(|runtime| {
+        let ended = runtime.block_on(startup::run(settings));
+        runtime.shutdown_timeout(BLOCKED_THREADS_PATIENCE);
+        ended
+    });
+    match ended {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             log_format.fail(&error);

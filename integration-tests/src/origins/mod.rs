@@ -4,6 +4,7 @@
 mod minio;
 mod relay;
 mod web;
+mod webdav;
 
 use std::{
     net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream},
@@ -17,6 +18,7 @@ use std::{
 pub use minio::{ACCESS_KEY, Minio, SECRET_KEY};
 pub use relay::Relay;
 pub use web::{Fault, Request, Web};
+pub use webdav::WebDav;
 
 use crate::{Node, NodeSpec};
 

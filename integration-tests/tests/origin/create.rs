@@ -2,8 +2,8 @@
 
 use headrace::{BucketInfo, Client, Kind, Right};
 use headrace_integration_tests::{
-    Content, MIB, Node, Ports, assert_fails, assert_mentions, create_bucket_with,
-    origins::{ACCESS_KEY, Minio, SECRET_KEY, Web, node_spec},
+    Certificate, Content, MIB, Node, Ports, assert_fails, assert_mentions, create_bucket_with,
+    origins::{ACCESS_KEY, Minio, SECRET_KEY, Web, WebDav, node_spec},
 };
 
 #[test]
@@ -80,4 +80,26 @@ async fn google_and_azure_origins_take_their_settings_from_the_environment() {
             BucketInfo { name: scheme.into(), origin: Some(format!("{scheme}://data/pre")), ..Default::default() };
         content.expect_at(&create_bucket_with(&node.client(), settings).await, "a").await;
     }
+}
+
+#[tokio::test]
+async fn an_https_origin_is_read_only_with_a_certificate_that_the_node_trusts() {
+    let (root, content) = (tempfile::tempdir().unwrap(), Content::new(1, 5 * MIB));
+    std::fs::write(root.path().join("key"), content.bytes()).unwrap();
+    let authority = Certificate::authority();
+    let node = node_spec().env("SSL_CERT_FILE", authority.ca().display()).start();
+    let refused = [
+        Certificate::authority().issue(&["127.0.0.1"], 30),
+        authority.issue(&["elsewhere.test"], 30),
+        authority.issue(&["127.0.0.1"], 0),
+    ];
+    for certificate in refused {
+        let server = WebDav::start(root.path(), Some(&certificate));
+        let created = node.client().create_bucket(server.settings("")).await;
+        assert_fails(created, Kind::Origin, &["invalid peer certificate", "SSL_CERT_FILE"]);
+    }
+    let server = WebDav::start(root.path(), Some(&authority.issue(&["127.0.0.1"], 30)));
+    let bucket = create_bucket_with(&node.client(), server.settings("")).await;
+    assert!(bucket.get("key").await.unwrap() == Some(content.bytes()));
+    assert_eq!(bucket.get("absent").await, Ok(None));
 }

@@ -1,13 +1,12 @@
 //! Each kind of origin lists as a bucket with the same keys does.
 
-use std::{fs, net::TcpStream};
+use std::fs;
 
 use futures::TryStreamExt;
-use headrace::{Bucket, BucketInfo, Kind, ListOptions};
+use headrace::{Bucket, Kind, ListOptions};
 use headrace_integration_tests::{
-    Ports, Process, assert_fails, command, create_bucket, create_bucket_with,
-    origins::{Fault, Minio, node_spec},
-    wait_until,
+    Output, assert_fails, command, create_bucket, create_bucket_with,
+    origins::{ACCESS_KEY, Fault, Minio, SECRET_KEY, WebDav, node_spec},
 };
 use tempfile::TempDir;
 
@@ -21,7 +20,7 @@ async fn list(bucket: &Bucket, options: ListOptions) -> Vec<(String, Option<u64>
 
 #[tokio::test]
 async fn s3_file_and_webdav_origins_list_in_key_order() {
-    let (root, minio, ports) = (TempDir::new().unwrap(), Minio::start(), Ports::reserve());
+    let (root, minio) = (TempDir::new().unwrap(), Minio::start());
     let node = node_spec().flag("--origin-root", root.path().display()).start();
     let (client, data) = (node.client(), root.path().join("data"));
     let model = create_bucket(&client, "model").await;
@@ -32,15 +31,9 @@ async fn s3_file_and_webdav_origins_list_in_key_order() {
     }
     minio.put(KEYS.map(|key| (format!("pre/{key}"), key.into()))).await;
     minio.put([("prefix", "beside the prefix".into())]).await;
-    let address = format!("127.0.0.1:{}", ports.first);
-    let mut rclone = command(["rclone", "--config=/dev/null", "serve", "webdav", "--read-only", "--addr", &address]);
-    rclone.arg(root.path()).env("HOME", node.home());
-    let _webdav = Process::spawn("rclone", rclone);
-    wait_until("the WebDAV server listens", || TcpStream::connect(&address).ok());
-    let webdav =
-        BucketInfo { name: "dav".into(), origin: Some(format!("http://{address}/data")), ..Default::default() };
+    let webdav = WebDav::start(root.path(), None);
 
-    for settings in [Minio::settings("s3", &minio.url(), "pre"), files::settings(&data), webdav] {
+    for settings in [Minio::settings("s3", &minio.url(), "pre"), files::settings(&data), webdav.settings("data")] {
         let bucket = create_bucket_with(&client, settings).await;
         for (prefix, after) in [("", ""), ("a", ""), ("a/", ""), ("a/2", ""), ("q/", ""), ("", "a/2/x"), ("a", "a.u")] {
             for (delimiter, page_size) in [("", 2), ("/", 1), ("/", 1000)] {
@@ -56,6 +49,22 @@ async fn s3_file_and_webdav_origins_list_in_key_order() {
         }
         assert_eq!(bucket.get("a/é&<").await, Ok(Some("a/é&<".into())));
         assert_fails(bucket.list_page(&ListOptions::default().prefix("../")).await, Kind::Invalid, &[]);
+    }
+}
+
+#[tokio::test]
+async fn a_folder_made_in_a_console_is_no_key_but_an_empty_file_is() {
+    let (minio, node) = (Minio::start(), node_spec().start());
+    minio.put([("pre/a/1", "x".into()), ("pre/empty", "".into())]).await;
+    for folder in ["pre/", "pre/a/", "pre/b/"] {
+        let mut curl = command("curl -fsS -X PUT -H Content-Length:0 --aws-sigv4 aws:amz:us-east-1:s3".split(' '));
+        curl.args(["-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD", "--user", &format!("{ACCESS_KEY}:{SECRET_KEY}")]);
+        Output::of(curl.args(["--noproxy", "*", &format!("{}/data/{folder}", minio.url())])).exited(0);
+    }
+    let bucket = create_bucket_with(&node.client(), Minio::settings("s3", &minio.url(), "pre")).await;
+    for page_size in [1, 1000] {
+        let listed = list(&bucket, ListOptions::default().page_size(page_size)).await;
+        assert_eq!(listed, [("a/1".into(), Some(1)), ("empty".into(), Some(0))]);
     }
 }
 

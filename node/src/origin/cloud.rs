@@ -27,6 +27,7 @@ const NO_TIMEOUT: &str = "1day";
 const METADATA_PATHS: [&str; 4] =
     ["/latest/api/token", "/latest/meta-data/", "/computeMetadata/", "/metadata/identity/"];
 const MAX_CAUSE_BYTES: usize = 500;
+const UNTRUSTED: &str = "check its certificate; for a private CA, name the CA's file in every node's SSL_CERT_FILE";
 
 pub struct Cloud {
     pub store: Arc<dyn ObjectStore>,
@@ -173,6 +174,7 @@ pub fn failure(what: &str, error: &object_store::Error, hint: &str) -> Error {
     if !text.contains(&root) {
         text = format!("{text}: {root}");
     }
+    let hint = if text.contains("invalid peer certificate") { UNTRUSTED } else { hint };
     Error::new(Kind::Origin, format!("the origin {what}: {}; {hint}", scrub(&text, secrets())))
 }
 

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use futures::{StreamExt, TryStreamExt, stream};
 use headrace_proto::{
     Error, Head, MAX_KEY_BYTES, Result,
     grpc::{BucketInfo, ListEntry, ListReply, ListRequest, MAX_LIST_ENTRIES},
@@ -19,7 +20,11 @@ use super::{
 };
 use crate::node::Node;
 
-/// Keys with their descriptions, and folders without.
+/// How many empty objects of one page are asked about at once.
+const MARKER_CHECKS: usize = 32;
+
+/// A key with its description, or a folder without.
+type Entry = (String, Option<Description>);
 type Entries = BTreeMap<String, Option<Description>>;
 
 struct Query {
@@ -48,7 +53,7 @@ impl Node {
             }
         };
         let entries = within(PATIENCE, list).await?;
-        let entry = |(name, description): (String, Option<Description>)| {
+        let entry = |(name, description): Entry| {
             let head = description.map(|it| {
                 let version = it.version(&name);
                 let cached = self.store.head(bucket.bucket_id(), &name).ok().flatten();
@@ -87,12 +92,25 @@ impl Source {
         loop {
             let page =
                 pages.list_paginated(Some(&prefix), options.clone()).await.map_err(|error| cloud.failure(&error))?;
-            entries.extend(self.entries(page.result).filter(|(name, _)| query.wants(name)));
+            let wanted: Vec<_> = self.entries(page.result).filter(|(name, _)| query.wants(name)).collect();
+            let mut confirmed =
+                stream::iter(wanted).map(|entry| self.unless_marker(cloud, entry)).buffer_unordered(MARKER_CHECKS);
+            while let Some(entry) = confirmed.try_next().await? {
+                entries.extend(entry);
+            }
             if page.page_token.is_none() || entries.len() >= query.count {
                 return Ok(entries);
             }
             (options.page_token, options.max_keys) = (page.page_token, Some(query.count - entries.len() + 1));
         }
+    }
+
+    /// Consoles make a folder as an empty object whose name ends in a slash. The library lists that without the slash,
+    /// so only the origin can tell it from an empty file.
+    async fn unless_marker(&self, cloud: &Cloud, entry: Entry) -> Result<Option<Entry>> {
+        let (name, Some(Description { size: 0, .. })) = entry else { return Ok(Some(entry)) };
+        let Some(path) = self.address.path(&name)? else { return Ok(None) };
+        Ok(cloud.describe(&path).await?.map(|found| (name, Some(found))))
     }
 
     /// Goes through the folders that can hold the page, for an origin that lists only one whole folder at a time.
@@ -158,7 +176,7 @@ impl Source {
         Ok(Folder { name: name.into(), names, next, described })
     }
 
-    fn entries(&self, listed: ListResult) -> impl Iterator<Item = (String, Option<Description>)> {
+    fn entries(&self, listed: ListResult) -> impl Iterator<Item = Entry> {
         let folders = listed.common_prefixes.into_iter().map(|path| (format!("{path}/"), None));
         let objects =
             listed.objects.into_iter().map(|meta| (meta.location.to_string(), Some(Description::from(&meta))));

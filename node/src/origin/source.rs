@@ -20,6 +20,8 @@ use super::{
 
 /// How long a check, or a page of a listing, may take with its retries. It is below a client's usual deadline.
 pub const PATIENCE: Duration = Duration::from_secs(25);
+/// Half of Tokio's threads for blocking calls. A dead mount never gives one back, and the index and DNS need them too.
+const MAX_BLOCKED_THREADS: usize = 256;
 
 pub struct Source {
     pub address: Address,
@@ -87,7 +89,7 @@ impl Source {
     pub async fn open(address: Address, settings: &OriginSettings) -> Result<Self> {
         let requests = settings.requests.get().into();
         Ok(Self {
-            backend: Backend::open(&address, settings, true).await?,
+            backend: within(PATIENCE, Backend::open(&address, settings, true)).await?,
             address,
             fetches: Arc::new(Semaphore::new(requests)),
             checks: Semaphore::new(requests),
@@ -97,10 +99,13 @@ impl Source {
 
     /// Fails, with the cause and without long retries, unless the origin is there and may be read.
     pub async fn probe(address: Address, settings: &OriginSettings) -> Result<()> {
-        match Backend::open(&address, settings, false).await? {
-            Backend::Cloud(cloud) => within(PATIENCE, cloud.probe(&address)).await,
-            Backend::Files(_) => Ok(()),
-        }
+        let probe = async {
+            match Backend::open(&address, settings, false).await? {
+                Backend::Cloud(cloud) => cloud.probe(&address).await,
+                Backend::Files(_) => Ok(()),
+            }
+        };
+        within(PATIENCE, probe).await
     }
 
     /// `None` if the origin has no such object.
@@ -133,14 +138,43 @@ impl Backend {
     async fn open(address: &Address, settings: &OriginSettings, is_patient: bool) -> Result<Self> {
         let (address, settings) = (address.clone(), settings.clone());
         // Both kinds read files: the one its folder, the other its keys and the system's certificates.
-        off_runtime(move || match address.scheme {
-            Scheme::File => Files::new(&address, settings.roots).map(|files| Self::Files(Arc::new(files))),
-            _ => Cloud::new(&address, settings.stall.into(), is_patient).map(Self::Cloud),
-        })
-        .await
+        if address.scheme == Scheme::File {
+            return off_runtime(move || Files::new(&address, settings.roots)).await.map(|it| Self::Files(it.into()));
+        }
+        let cloud = tokio::task::spawn_blocking(move || Cloud::new(&address, settings.stall.into(), is_patient));
+        cloud.await.map_err(|_| super::stopping())?.map(Self::Cloud)
     }
 }
 
+/// Makes calls into a file origin. Each keeps its place until it ends, even if its caller has given up.
 pub async fn off_runtime<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    static PLACES: Semaphore = Semaphore::const_new(MAX_BLOCKED_THREADS);
+    let place = PLACES.acquire().await;
+    let work = move || {
+        let _held = place;
+        work()
+    };
     tokio::task::spawn_blocking(work).await.map_err(|_| super::stopping())?
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn calls_into_a_dead_mount_leave_threads_for_the_rest_of_the_node() {
+        let mount = Arc::new(tokio::sync::RwLock::new(()));
+        let _dead = mount.write().await;
+        for _ in 0..1000 {
+            let mount = mount.clone();
+            let call = off_runtime(move || {
+                let _answer = mount.blocking_read();
+                Ok(())
+            });
+            assert!(tokio::task::unconstrained(call).now_or_never().is_none());
+        }
+        assert!(tokio::time::timeout(Duration::from_secs(60), tokio::task::spawn_blocking(|| ())).await.is_ok());
+    }
 }
