@@ -12,7 +12,11 @@ use clap::{Parser, builder::BoolishValueParser};
 use headrace_store::Drives;
 
 use crate::{
-    cluster::ClusterSettings, data::RdmaSettings, origin::OriginSettings, telemetry::logs::LogFormat, tls::TlsSettings,
+    cluster::ClusterSettings,
+    data::RdmaSettings,
+    origin::OriginSettings,
+    telemetry::logs::{self, LogFormat},
+    tls::TlsSettings,
 };
 
 const MIN_MEMORY: ByteSize = ByteSize::mib(64);
@@ -75,6 +79,7 @@ pub struct Settings {
         long,
         env = "HEADRACE_LOG",
         value_name = "FILTER",
+        value_parser = logs::filter,
         default_value = "info,object_store=warn,headrace=warn,headrace_=info"
     )]
     pub log: String,

@@ -3,7 +3,10 @@
 use std::{
     io::{self, Write},
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -18,6 +21,7 @@ use headrace_proto::{
 use headrace_ring::Workers;
 use headrace_store::{Drives, Identity, Store};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use signal_hook::consts::{SIGINT, SIGTERM};
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
@@ -43,6 +47,11 @@ const FINISH_WITHIN: Duration = Duration::from_secs(10);
 pub async fn run(settings: Settings) -> Result<()> {
     settings.check()?;
     raise_limits();
+    // A container's first process would otherwise ignore these while it starts, and wait to be killed.
+    let is_starting = Arc::new(AtomicBool::new(true));
+    for number in [SIGTERM, SIGINT] {
+        signal_hook::flag::register_conditional_shutdown(number, 128 + number, is_starting.clone())?;
+    }
     // Whatever may refuse comes before the first write to a drive.
     let (control_listener, data_listener, metrics_listener) = listen(settings.listen).await?;
     let metrics = metrics_listener.local_addr()?;
@@ -53,6 +62,7 @@ pub async fn run(settings: Settings) -> Result<()> {
     let node = Arc::new(build(&settings, retired, address, session_offer).await?);
     let _exporter = telemetry.observe(node.clone());
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    is_starting.store(false, Relaxed);
 
     let mut control = tokio::spawn(control::serve(node.clone(), control_listener));
     tokio::spawn(data::accept(node.clone(), data_listeners));

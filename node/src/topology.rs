@@ -24,8 +24,9 @@ pub fn worker_cores(count: Option<NonZeroUsize>, numa_nodes: &[u32]) -> Vec<Opti
     let count = count.map_or((usable / 2).clamp(1, MAX_DEFAULT_WORKERS), usize::from);
     let allowed = sched_getaffinity(None).unwrap_or_default();
     let mut cores: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
-    // Processes that share a machine start at different cores.
-    let first = std::process::id() as usize % cores.len().max(1);
+    // Nodes that share a machine start at different cores. In containers they all have the same process id.
+    let host: usize = rustix::system::uname().nodename().to_bytes().iter().map(|&byte| usize::from(byte)).sum();
+    let first = (host + std::process::id() as usize) % cores.len().max(1);
     cores.rotate_left(first);
     spread(count, &cores, |core| numa_nodes.iter().position(|&numa_node| is_on(core, numa_node)))
 }

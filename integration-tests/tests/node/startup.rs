@@ -32,6 +32,23 @@ fn sizes_that_cannot_work_are_refused() {
 }
 
 #[test]
+fn a_mistyped_log_level_is_refused_and_does_not_silence_the_log() {
+    for wrong in ["warning", "", "info,store=loud"] {
+        assert_mentions(Node::spec().flag("--log", wrong).refused(), &["--log", "warn,"]);
+    }
+    assert_mentions(Node::spec().flag("--log", "WARN, headrace_node=info\n").start().log(), &["serving"]);
+}
+
+/// The kernel drops a signal to a container's first process unless that has a handler for it.
+#[test]
+fn a_node_that_is_still_starting_handles_sigterm() {
+    let silent_etcd = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut node = Node::spec().flag("--etcd", silent_etcd.local_addr().unwrap()).flag("--lease", "10m").spawn();
+    let _call = silent_etcd.accept().unwrap();
+    assert_eq!(node.terminate().code(), Some(143));
+}
+
+#[test]
 fn drives_that_are_foreign_small_or_missing_are_refused_untouched() {
     let folder = TempDir::new().unwrap();
     let drive = folder.path().join("disk");
