@@ -36,14 +36,16 @@ impl Top {
         interruptible(async {
             let (terminal, mut graphs) = (Term::stdout(), Graphs::default());
             let mut before = client.status().await?;
-            for _ in 0..self.count.unwrap_or(u64::MAX) {
+            for screen in 0..self.count.unwrap_or(u64::MAX) {
                 tokio::time::sleep(self.interval).await;
                 let now = client.status().await?;
                 let tables = tables(&before, &now, &mut graphs);
                 match terminal.size_checked().filter(|_| terminal.is_term()) {
                     Some((rows, columns)) => {
-                        terminal.clear_screen()?;
-                        output::print(&fit(&tables, rows.into(), columns.into()))?;
+                        if screen == 0 {
+                            terminal.clear_screen()?;
+                        }
+                        output::print(&in_place(&fit(&tables, rows.into(), columns.into())))?;
                     }
                     None => output::print(&(tables.join("\n") + "\n"))?,
                 }
@@ -157,7 +159,17 @@ fn fit(tables: &[String; 3], rows: usize, columns: usize) -> String {
             .chain(rest)
             .collect::<String>()
     });
-    shown.join("\n")
+    // The last row is the cursor's. More would scroll the first table away.
+    shown.join("\n").split_inclusive('\n').take(rows.saturating_sub(1)).collect()
+}
+
+/// Draws over the previous screen. Clearing that would flicker, and push it into the terminal's history.
+fn in_place(screen: &str) -> String {
+    const HOME: &str = "\x1b[H";
+    const ERASE_LINE: &str = "\x1b[2K";
+    const ERASE_BELOW: &str = "\x1b[J";
+    let lines: String = screen.lines().map(|line| format!("{ERASE_LINE}{line}\n")).collect();
+    format!("{HOME}{lines}{ERASE_BELOW}")
 }
 
 /// The latest values of each row.
@@ -189,5 +201,6 @@ mod tests {
     fn a_long_table_is_cut_to_leave_room_for_the_short_ones() {
         let tables = ["A\n1\n2\n3\n4\n5\n".into(), "B\nwide row\n".into(), "C\n".into()];
         assert_eq!(fit(&tables, 10, 4), "A\n1\n2\nand 3 more\n\nB\nwide\n\nC\n");
+        assert_eq!(fit(&tables, 4, 4), "A\nand 5 more\n\n");
     }
 }

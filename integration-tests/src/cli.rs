@@ -79,6 +79,19 @@ impl Cli {
     pub fn ok(&self, arguments: &[&str]) -> Output {
         self.run(arguments).exited(0)
     }
+
+    /// Runs `doctor`, whose exit code depends on the machine. Returns, for a check of the first node, whether it is a
+    /// problem and what it says.
+    pub fn doctor(&self) -> impl Fn(&str) -> (bool, String) + use<> {
+        let output = self.run(&["doctor", "--json"]);
+        let report = output.json();
+        output.exited(if report["problems"] == 0 { 0 } else { 2 });
+        move |check| {
+            let findings = report["nodes"][0]["findings"].as_array().expect("a list");
+            let finding = findings.iter().find(|finding| finding["check"] == check).expect(check);
+            (finding["is_problem"] == true, finding["detail"].as_str().expect("text").into())
+        }
+    }
 }
 
 pub struct Output {

@@ -1,6 +1,7 @@
 //! Nodes and clients over Soft-RoCE, on NVMe devices. Run by `integration-tests/vm/test`, and fails anywhere else.
 
 mod access;
+mod doctor;
 mod faults;
 mod transfers;
 

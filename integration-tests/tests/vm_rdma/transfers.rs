@@ -56,7 +56,7 @@ impl<'a> Meter<'a> {
     }
 }
 
-fn nic_packets(device: &str) -> usize {
+pub fn nic_packets(device: &str) -> usize {
     let counter = std::fs::read_to_string(format!("/sys/class/infiniband/{device}/ports/1/hw_counters/rcvd_pkts"));
     counter.unwrap().trim().parse().unwrap()
 }
