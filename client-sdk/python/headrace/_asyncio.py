@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from . import _native
+from ._errors import Error
 from ._handles import PAGE_ENTRIES, BaseBucket, BaseClient, Entry
 
 if TYPE_CHECKING:
@@ -26,7 +27,21 @@ class _Waiters:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.completions = _native.Completions()
         self.futures: dict[int, asyncio.Future[None]] = {}
+        self.unstarted: dict[int, _native.Call[Any]] = {}
+        self.is_due = False
         loop.add_reader(self.completions.fileno(), self._wake)
+
+    def start(self) -> None:
+        """Runs once the other tasks have had their turn, which shows whether a call is alone."""
+        self.is_due = False
+        for ticket in list(self.unstarted):
+            try:
+                self.unstarted[ticket].start(self.completions, ticket, len(self.futures) == 1)
+            except (Error, RuntimeError) as error:
+                if not (ended := self.futures.pop(ticket)).done():
+                    ended.set_exception(error)
+            del self.unstarted[ticket]
+        self._wake()
 
     def _wake(self) -> None:
         for ticket in self.completions.drain():
@@ -44,18 +59,22 @@ async def _run(call: _native.Call[T]) -> T:
     waiters = _waiters.get(loop) or _waiters.setdefault(loop, _Waiters(loop))
     ended = waiters.futures[ticket] = loop.create_future()
     try:
-        call.start(waiters.completions, ticket)
+        if not waiters.is_due:
+            loop.call_soon(waiters.start)
+            waiters.is_due = True
+        waiters.unstarted[ticket] = call
         await ended
         return call.wait()
     except asyncio.CancelledError:
         call.interrupt()
-        while ticket in waiters.futures:
+        while ticket in waiters.futures and ticket not in waiters.unstarted:
             ended = waiters.futures[ticket] = loop.create_future()
             with contextlib.suppress(asyncio.CancelledError):
                 await ended
         raise
     finally:
         waiters.futures.pop(ticket, None)
+        waiters.unstarted.pop(ticket, None)
         # It blocks only if the coroutine is closed half way, when it can no longer await.
         call.cancel()
 

@@ -21,7 +21,6 @@ from . import (
     Bucket,
     BufferTooSmallError,
     Client,
-    Error,
     GoneError,
     Head,
     InvalidError,
@@ -96,6 +95,8 @@ class HeadraceFileSystem(AbstractFileSystem):
         super().__init__(**options)
         self.client = Client(**{name: options[name] for name in CLIENT_SETTINGS if name in options})
         self._bucket = functools.lru_cache(self.client.bucket)
+        # Whether the last `cat` of many files had any that were worth asking for without their sizes.
+        self._expects_small = True
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
@@ -189,7 +190,7 @@ class HeadraceFileSystem(AbstractFileSystem):
             return self.cat_file(paths[0], **options)
         start, end = options.get("start"), options.get("end")
         found: dict[str, Any] = dict.fromkeys(sorted(paths))
-        if start is None and end is None:
+        if start is None and end is None and self._expects_small:
             for bucket, keys in self._by_bucket(found).items():
                 found.update(zip(keys.values(), _get_small_objects(bucket, list(keys)), strict=True))
         rest = [each for each, data in found.items() if data is None]
@@ -198,6 +199,8 @@ class HeadraceFileSystem(AbstractFileSystem):
                 del found[each]
             else:
                 found[each] = _raised(result) if on_error == "raise" else result
+        slot_bytes = CHUNK_BYTES // min(len(found) or 1, RANGES_IN_FLIGHT)
+        self._expects_small = any(type(data) is bytes and len(data) <= slot_bytes for data in found.values())
         return found
 
     def pipe_file(self, path: str, value: Any, mode: str = "overwrite", **options: Any) -> None:
@@ -326,22 +329,19 @@ class HeadraceFileSystem(AbstractFileSystem):
             for (key, path), head in zip(keys.items(), heads, strict=True):
                 objects[path] = bucket, key, head if key and head else self._not_a_file(path)
 
-        def start(path: str, part: slice) -> Any:
+        def read(path: str, part: slice) -> Any:
             bucket, key, head = objects[path]
             if not isinstance(head, Head):
                 return head
             first, end, _ = part.indices(head.size)
-            call = bucket._native.read(key, head, first, max(end - first, 0))
-            call.start()
-            return call
+            return bucket._native.read(key, head, first, max(end - first, 0))
 
         results = []
         for first in range(0, len(ranges), RANGES_IN_FLIGHT):
-            for call in [start(*each) for each in ranges[first : first + RANGES_IN_FLIGHT]]:
-                try:
-                    results.append(call.wait() if isinstance(call, Call) else call)
-                except Error as error:
-                    results.append(error)
+            reads = [read(*each) for each in ranges[first : first + RANGES_IN_FLIGHT]]
+            calls = [each for each in reads if isinstance(each, Call)]
+            outcomes = iter(Call.together(calls).wait() if calls else [])
+            results += [next(outcomes) if isinstance(each, Call) else each for each in reads]
         return results
 
 

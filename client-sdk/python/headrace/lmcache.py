@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ class HeadraceConnector:
         self._bucket = self._kv.bucket._native
         self._completions = Completions()
         self._tickets = itertools.count()
+        # A call cannot be cancelled while another thread starts it.
+        self._starting = threading.Lock()
         self._running: dict[int, tuple[Call[Any], Judge, bool]] = {}
 
     def event_fd(self) -> int:
@@ -55,13 +58,15 @@ class HeadraceConnector:
     def close(self) -> None:
         """Once this returns, nothing touches LMCache's memory any more."""
         self._kv.client.close()
-        while self._running:
-            _, (call, _, _) = self._running.popitem()
-            call.cancel()
+        with self._starting:
+            while self._running:
+                _, (call, _, _) = self._running.popitem()
+                call.cancel()
 
     def _submit(self, call: Call[Any], judge: Judge, needs_all: bool = False) -> int:
         ticket = next(self._tickets)
-        # Before the start, because another thread drains.
-        self._running[ticket] = call, judge, needs_all
-        call.start(self._completions, ticket)
+        with self._starting:
+            # Before the start, because another thread drains.
+            self._running[ticket] = call, judge, needs_all
+            call.start(self._completions, ticket, len(self._running) == 1)
         return ticket

@@ -4,11 +4,17 @@
 
 use std::{
     panic::AssertUnwindSafe,
-    sync::{Arc, Mutex},
-    time::Duration,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
 };
 
-use futures::{FutureExt, future::BoxFuture};
+use futures::{
+    FutureExt,
+    future::{BoxFuture, join_all},
+};
 use headrace::Error;
 use pyo3::{IntoPyObjectExt, exceptions::PyRuntimeError, prelude::*};
 use rustix::{
@@ -17,10 +23,18 @@ use rustix::{
 };
 use tokio::sync::oneshot;
 
-use crate::{engine::Engine, export::Export, fork::ProcessLocal, loans::Loans, results::raise};
+use crate::{
+    engine::Engine,
+    export::Export,
+    fork::ProcessLocal,
+    loans::Loans,
+    results::{invalid, raise},
+};
 
 /// How often a waiting thread lets Python run its signal handlers.
 const SIGNAL_CHECK_EVERY: Duration = Duration::from_millis(50);
+/// About the longest that starting a call holds up its thread.
+const QUICK: Duration = Duration::from_millis(1);
 
 /// A result that becomes a Python object once a thread has the GIL.
 type Outcome = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
@@ -33,8 +47,8 @@ struct Finished {
 
 struct Running {
     finished: Progress,
-    /// Dropping this cancels the call.
-    wanted: Option<oneshot::Sender<()>>,
+    /// Dropping these cancels the call.
+    wanted: Vec<oneshot::Sender<()>>,
     engine: Arc<Engine>,
 }
 
@@ -71,7 +85,7 @@ impl Call {
             };
             Finished { outcome: Box::new(|py| result.map_err(raise)?.into_py_any(py)), _exports: exports }
         };
-        Self::from(Running { finished: Progress::Unstarted(Box::pin(finished)), wanted: Some(wanted), engine })
+        Self::from(Running { finished: Progress::Unstarted(Box::pin(finished)), wanted: vec![wanted], engine })
     }
 
     fn take(&mut self) -> Option<Running> {
@@ -112,18 +126,53 @@ impl Call {
         }
     }
 
+    /// One call that runs these at once. Its result has each one's result or exception.
+    #[staticmethod]
+    fn together(calls: Vec<PyRefMut<'_, Self>>) -> PyResult<Self> {
+        let running = calls.into_iter().map(|mut call| call.expect()).collect::<PyResult<Vec<_>>>()?;
+        let engine = running.first().ok_or_else(|| invalid("there are no calls"))?.engine.clone();
+        let (wanted, ends): (Vec<_>, Vec<_>) = running
+            .into_iter()
+            .map(|Running { mut finished, wanted, .. }| (wanted, async move { finished.end().await }))
+            .unzip();
+        let finished = join_all(ends).map(|all| {
+            let outcome = |py: Python<'_>| {
+                let result = |Finished { outcome, _exports }| outcome(py).or_else(|error| error.into_py_any(py));
+                all.into_iter().map(result).collect::<PyResult<Vec<_>>>()?.into_py_any(py)
+            };
+            Finished { outcome: Box::new(outcome), _exports: Vec::new() }
+        });
+        let wanted = wanted.into_iter().flatten().collect();
+        Ok(Self::from(Running { finished: Progress::Unstarted(Box::pin(finished)), wanted, engine }))
+    }
+
     /// Runs the call in the background. `completions` gets `ticket` once `wait` would return at once.
-    #[pyo3(signature = (completions = None, ticket = 0))]
-    fn start(&mut self, completions: Option<PyRef<'_, Completions>>, ticket: u64) -> PyResult<()> {
+    ///
+    /// If it is the caller's only one and the last was quick, this thread first runs it for a moment, because handing
+    /// it to another thread and back would take as long as the call itself.
+    #[pyo3(signature = (completions = None, ticket = 0, is_alone = false))]
+    fn start(
+        &mut self,
+        py: Python<'_>,
+        completions: Option<PyRef<'_, Completions>>,
+        ticket: u64,
+        is_alone: bool,
+    ) -> PyResult<()> {
         let mut running = self.expect()?;
-        if let Progress::Unstarted(call) = running.finished {
-            let ((sender, receiver), queue) =
-                (oneshot::channel(), completions.map(|completions| completions.0.clone()));
-            let job = call.map(move |finished| {
+        if let Progress::Unstarted(mut call) = running.finished {
+            let (sender, receiver) = oneshot::channel();
+            let (queue, started) = (completions.map(|completions| completions.0.clone()), Instant::now());
+            let runs_here = is_alone && queue.as_ref().is_some_and(|queue| queue.was_quick.load(Relaxed));
+            let announce = move |finished| {
                 drop(sender.send(finished));
-                queue.inspect(|queue| queue.push(ticket));
-            });
-            running.engine.in_background(job).map_err(raise)?;
+                queue.inspect(|queue| queue.push(ticket, started.elapsed() < QUICK));
+            };
+            let moment = || running.engine.block_on(async { tokio::time::timeout(QUICK, &mut call).await.ok() });
+            match runs_here.then(|| py.detach(moment)).flatten() {
+                // Only now, with the GIL, or a thread that drains the ticket would find this call still borrowed.
+                Some(finished) => announce(finished),
+                None => running.engine.in_background(call.map(announce)).map_err(raise)?,
+            }
             running.finished = Progress::Started(receiver);
         }
         *self = running.into();
@@ -132,7 +181,7 @@ impl Call {
 
     /// Asks a started call to end early.
     fn interrupt(&mut self) -> PyResult<()> {
-        *self = Running { wanted: None, ..self.expect()? }.into();
+        *self = Running { wanted: Vec::new(), ..self.expect()? }.into();
         Ok(())
     }
 
@@ -161,10 +210,12 @@ pub struct Completions(Arc<Queue>);
 struct Queue {
     tickets: Mutex<Vec<u64>>,
     event: OwnedFd,
+    was_quick: AtomicBool,
 }
 
 impl Queue {
-    fn push(&self, ticket: u64) {
+    fn push(&self, ticket: u64, was_quick: bool) {
+        self.was_quick.store(was_quick, Relaxed);
         let mut tickets = self.tickets.lock().expect("no holder panics");
         tickets.push(ticket);
         let is_first = tickets.len() == 1;
@@ -181,7 +232,7 @@ impl Completions {
     #[new]
     fn new() -> std::io::Result<Self> {
         let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self(Arc::new(Queue { tickets: Mutex::default(), event })))
+        Ok(Self(Arc::new(Queue { tickets: Mutex::default(), event, was_quick: false.into() })))
     }
 
     fn fileno(&self) -> i32 {

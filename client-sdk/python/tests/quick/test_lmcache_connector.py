@@ -1,4 +1,5 @@
 import select
+import threading
 
 import pytest
 
@@ -57,3 +58,22 @@ def test_wrong_settings_stop_the_start(node):
         HeadraceConnector(bucket="typo", time_limit=60, **node.options)
     with pytest.raises(PermissionError):
         HeadraceConnector(time_limit=60, **node.options | {"token": "wrong"})
+
+
+def test_one_thread_drains_what_another_submits(bucket, node):
+    connector = HeadraceConnector(bucket=bucket.name, time_limit=60, **node.options)
+    bucket.put("key", b"1234")
+    drained, count = threading.Semaphore(0), 100
+
+    def submit():
+        for _ in range(count):
+            connector.submit_batch_get(["key"], [memoryview(bytearray(4))])
+            drained.acquire(timeout=60)
+
+    threading.Thread(target=submit, daemon=True).start()
+    for ticket in range(count):
+        # Without waiting, so that it contends for the GIL whenever the submitter lets go of it.
+        while not (completions := connector.drain_completions()):
+            pass
+        assert completions == [(ticket, True, "", [True])]
+        drained.release()
