@@ -2,6 +2,7 @@
 
 use std::{
     ops::{Bound, RangeBounds},
+    pin::pin,
     sync::Arc,
     time::Duration,
 };
@@ -164,12 +165,12 @@ impl Bucket {
 
     /// Returns the version that was stored, if any.
     pub(crate) async fn put_version(&self, key: &str, bytes: Source, options: PutOptions) -> Result<Option<Version>> {
-        let put = async {
+        let put = pin!(async {
             with_info!(self, |info| {
                 let put = Put::start(self, &info, key, options).await?;
                 put.write_all(bytes.clone()).await.map(|stored| stored.then_some(put.version))
             })
-        };
+        });
         self.span("put").run(put).await
     }
 
@@ -202,8 +203,9 @@ impl Bucket {
 
     pub(crate) async fn read(&self, key: &str, wanted: Wanted, target: &mut Option<Scatter>) -> Result<Option<usize>> {
         check_key(key)?;
-        let get =
-            async { with_info!(self, |info| Reader { bucket: self, info: &info, key }.get(&wanted, target).await) };
+        let get = pin!(async {
+            with_info!(self, |info| Reader { bucket: self, info: &info, key }.get(&wanted, target).await)
+        });
         self.span("get").run(get).await
     }
 

@@ -1,6 +1,6 @@
 //! One node as the client sees it: its links, made on demand, and a breaker for when it is down.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use headrace_proto::{
     Error, Kind, NodeId, PROTOCOL_VERSION, Result,
@@ -103,7 +103,7 @@ impl Node {
         };
         let span = Span::request("request").with("server.address", &self.address);
         request.trace = span.context();
-        span.run(link.call(request, body, deadline)).await.map_err(|error| match error.kind() {
+        span.run(pin!(link.call(request, body, deadline))).await.map_err(|error| match error.kind() {
             Kind::TimedOut => control::timed_out(&self.address),
             _ => control::at(&self.address, error),
         })

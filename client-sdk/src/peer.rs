@@ -55,7 +55,7 @@ impl Peers {
         let view = self.0.view(deadline).await?;
         let node = view.find(node)?;
         let operation = Operation::Read { version: chunk.version, index: chunk.index, blocks: 0..BLOCKS_PER_CHUNK };
-        let mut body = Body::Target { buffers: None, may_pull: false };
+        let mut body = Body::Target { buffers: None, may_borrow: false };
         let request = Request { epoch: PEER_EPOCH, ..view.request(chunk.bucket, chunk.key, operation) };
         let answer = node.call(request, &mut body, deadline).await?;
         let (Reply::Found { .. }, Body::Target { buffers, .. }) = (answer.reply, body) else { return Ok(None) };

@@ -236,8 +236,8 @@ impl Reader<'_> {
             match answer?.reply {
                 _ if intact => return Ok(true),
                 Reply::Miss => return Ok(false),
-                // The memory tier reused the slot, which is no damage.
-                Reply::Found { delivery: Delivery::Resident(_), .. } => {}
+                // The node may have reused the memory, which is no damage.
+                Reply::Found { delivery: Delivery::Resident(_) | Delivery::Lent, .. } => {}
                 _ if Box::pin(probe(view, node, chunk, true, *deadline)).await? => {}
                 // The node dropped its copy. With an origin, the next read fetches it again.
                 _ if self.info.origin.is_some() => {}
@@ -321,7 +321,7 @@ struct Margins {
 }
 
 impl Margins {
-    fn around(&self, target: &mut Option<Scatter>, may_pull: bool) -> Body {
+    fn around(&self, target: &mut Option<Scatter>, may_borrow: bool) -> Body {
         let scratch = |len| if len == 0 { Scatter::default() } else { Buffer::from(vec![0; len]).into() };
         let buffers = target.as_mut().map(|given| {
             let mut buffers = scratch(self.lead);
@@ -329,7 +329,7 @@ impl Margins {
             buffers.append(scratch(self.tail));
             buffers
         });
-        Body::Target { buffers, may_pull }
+        Body::Target { buffers, may_borrow }
     }
 
     /// Gives the caller's memory back. Memory that the link provided is kept only if it holds `delivered`.

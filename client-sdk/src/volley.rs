@@ -1,5 +1,5 @@
-//! A batch of gets that share one try. Most are answered by it, and so never need a future of their own, which
-//! costs more than a small get. Any other goes on as a single get.
+//! A batch of gets that share one future, because a future for each costs more than a small get. A key that needs more
+//! than a head with its bytes, or that meets a failure, starts over as a single get.
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use headrace_fabric::Scatter;
@@ -8,8 +8,8 @@ use tokio::{sync::mpsc, time::Instant};
 
 use crate::{
     Bucket,
-    link::{Done, Outcome},
-    read::{Reader, Wanted},
+    link::{Done, Outcome, Waiting},
+    read::{Reader, Wanted, clip},
     route::{Search, Step},
 };
 
@@ -24,52 +24,75 @@ pub(crate) async fn get_all(
     items: Vec<(&str, Option<Scatter>)>,
 ) -> Vec<Got> {
     let (keys, targets): (Vec<_>, Vec<_>) = items.into_iter().unzip();
-    let keys = &keys;
+    let (keys, view) = (&keys, &*step.view);
+    let mut results: Vec<Got> = keys.iter().map(|_| (None, Ok(None))).collect();
+    let mut tries: Vec<_> = keys.iter().map(|_| None).collect();
+    // Declared after the tries, to be dropped before them.
+    let (answered, mut answers) = mpsc::unbounded_channel();
+    let mut singles = FuturesUnordered::new();
+
     let alone = |position: usize, target, bucket: Bucket| async move {
         (position, Box::pin(bucket.get_whole(keys[position], target)).await)
     };
-    let (mut tries, mut singles) = (Vec::with_capacity(keys.len()), FuturesUnordered::new());
-    // Declared after the tries, to be dropped before them.
-    let (answered, mut answers) = mpsc::unbounded_channel();
-    for (position, (&key, mut target)) in keys.iter().zip(targets).enumerate() {
+    // Gives the target back unless a link to `member` is ready.
+    let ask = |position: usize, member: Option<u16>, search, mut target: Option<Scatter>| {
+        let Some(link) = member.and_then(|member| view.node(member).open_stream_link()) else { return Err(target) };
         let wanted = Wanted::all_into(target.as_ref());
-        let mut search = Search::head(&step.view, info, Partition::of_key(info.bucket_id(), key));
-        let is_small = target.as_ref().is_none_or(|target| target.len() <= CHUNK_BYTES) && check_key(key).is_ok();
-        let node = search.next(&step.view).filter(|_| is_small).map(|member| step.view.node(member));
-        let Some(link) = node.and_then(|node| node.open_stream_link()) else {
-            singles.push(alone(position, target, bucket.clone()));
-            tries.push(None);
-            continue;
-        };
-        let (request, body) = Reader { bucket, info, key }.ask_current(&step.view, &wanted, &mut target);
+        let (request, body) = Reader { bucket, info, key: keys[position] }.ask_current(view, &wanted, &mut target);
         let waiting = link.start(request, body, step.deadline, Done::Among(position, answered.clone()));
-        tries.push(Some((waiting, wanted, search, target)));
-    }
-    drop(answered);
+        Ok(Try { waiting, wanted, search, target })
+    };
 
-    let mut results: Vec<Got> = keys.iter().map(|_| (None, Ok(None))).collect();
+    for (position, (&key, target)) in keys.iter().zip(targets).enumerate() {
+        let mut search = Search::head(view, info, Partition::of_key(info.bucket_id(), key));
+        // A larger object's head is asked for again, which an origin would notice.
+        let is_small = target.as_ref().map_or(info.origin.is_none(), |target| target.len() <= CHUNK_BYTES);
+        let member = search.next(view).filter(|_| is_small && check_key(key).is_ok());
+        match ask(position, member, search, target) {
+            Ok(started) => tries[position] = Some(started),
+            Err(target) => singles.push(alone(position, target, bucket.clone())),
+        }
+    }
+    let mut unanswered = keys.len() - singles.len();
     loop {
         let (position, Outcome { body, answer }) = tokio::select! {
             biased;
-            Some(answer) = answers.recv() => answer,
+            Some(answer) = answers.recv(), if unanswered > 0 => answer,
             Some((position, got)) = singles.next() => {
                 results[position] = got;
                 continue;
             }
             else => return results,
         };
-        let (waiting, wanted, mut search, mut target) = tries[position].take().expect("each try ends once");
+        let Try { waiting, wanted, mut search, mut target } = tries[position].take().expect("each try ends once");
         waiting.answered();
-        let reader = Reader { bucket, info, key: keys[position] };
-        let is_final_miss = |search: &mut Search| {
-            search.missed();
-            search.next(&step.view).is_none()
-        };
-        match reader.take_current(&wanted, answer, body, &mut target) {
+        match (Reader { bucket, info, key: keys[position] }).take_current(&wanted, answer, body, &mut target) {
             Ok(Some((_, Some(span)))) => results[position] = (target, Ok(Some(span.bytes.len()))),
-            Ok(None) if is_final_miss(&mut search) => results[position] = (target, Ok(None)),
-            Ok(_) => singles.push(alone(position, target, bucket.clone())),
+            Ok(Some((head, None))) => match clip(&wanted, &head) {
+                Ok(_) => singles.push(alone(position, target, bucket.clone())),
+                Err(misfit) => results[position] = (target, Err(misfit)),
+            },
+            Ok(None) => {
+                search.missed();
+                match search.next(view) {
+                    None => results[position] = (target, Ok(None)),
+                    member => match ask(position, member, search, target) {
+                        Ok(started) => tries[position] = Some(started),
+                        Err(target) => singles.push(alone(position, target, bucket.clone())),
+                    },
+                }
+            }
             Err(_) => singles.push(alone(position, target, bucket.with_timeout(step.deadline - Instant::now()))),
         }
+        unanswered -= usize::from(tries[position].is_none());
     }
+}
+
+/// A request that a link has been given.
+struct Try {
+    waiting: Waiting,
+    wanted: Wanted,
+    search: Search,
+    /// Empty while its memory is with the link.
+    target: Option<Scatter>,
 }

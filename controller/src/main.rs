@@ -33,6 +33,9 @@ use crate::{
     output::{ClosedPipe, Output},
 };
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// How long the process waits at its end for files that are still being written or removed.
 const CLEAN_UP_LIMIT: Duration = Duration::from_secs(10);
 

@@ -1,6 +1,7 @@
 //! Memory that drives and NICs move bytes into: regions, the buffers that own parts of them, and pools.
 
 mod buffer;
+mod polling;
 mod pool;
 mod region;
 mod scatter;
@@ -10,6 +11,7 @@ pub mod socket;
 pub mod verbs;
 
 pub use buffer::Buffer;
+pub use polling::Polling;
 pub use pool::Pool;
 pub use region::{Pages, Region};
 pub use scatter::Scatter;

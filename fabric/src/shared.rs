@@ -223,6 +223,25 @@ impl Attached {
     }
 }
 
+/// Copies into memory that another core has read, and reads next. The C library's ordinary stores first fetch each line
+/// from that core's cache, which between the dies of a server CPU halves the rate. The string instruction does not.
+pub fn copy_for_another_core(target: &mut [u8], source: &[u8]) {
+    assert_eq!(target.len(), source.len());
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: it copies forwards between two slices of this length, which cannot overlap.
+    unsafe {
+        std::arch::asm!(
+            "rep movsb",
+            inout("rdi") target.as_mut_ptr() => _,
+            inout("rsi") source.as_ptr() => _,
+            inout("rcx") source.len() => _,
+            options(nostack, preserves_flags),
+        );
+    }
+    #[cfg(not(all(target_arch = "x86_64", not(miri))))]
+    target.copy_from_slice(source);
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -248,6 +267,17 @@ mod tests {
         node.buffer(0, 4 * PAGE).unwrap().fill(2);
         assert!(buffer.iter().enumerate().all(|(at, &byte)| byte == if bytes.contains(&at) { 0 } else { 2 }));
         assert!(buffer.shared_pages(usize::MAX).is_none());
+    }
+
+    #[test]
+    fn a_copy_for_another_core_is_exact_at_any_alignment() {
+        let source: Vec<u8> = (1..=100).collect();
+        for (start, len) in (0..17).flat_map(|start| [0, 1, 15, 16, 17, 83].map(|len| (start, len))) {
+            let (mut target, mut expected) = ([0; 120], [0; 120]);
+            copy_for_another_core(&mut target[start..][..len], &source[3..][..len]);
+            expected[start..][..len].copy_from_slice(&source[3..][..len]);
+            assert_eq!(target, expected);
+        }
     }
 
     #[test]

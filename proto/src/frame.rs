@@ -44,8 +44,10 @@ pub enum Frame {
     Detach {
         region: u32,
     },
-    /// The client has read the oldest payload that is still on loan.
-    Receipt,
+    /// The client has read this many more payloads that were lent.
+    Receipt {
+        count: u32,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -132,6 +134,8 @@ pub enum Payload {
     Remote { pieces: SmallVec<[Remote; 1]>, may_pull: bool },
     /// A read's payload from byte `skip` on may go to these attached pages. What does not, goes inline.
     Shared { skip: u32, pages: Remote },
+    /// Inline, and the node may answer with [`Delivery::Lent`].
+    Borrowed,
 }
 
 /// A range of registered memory on the other side.
@@ -165,7 +169,8 @@ pub enum Delivery {
     Pushed(u32),
     /// The client pulls them from the memory tier. The slot may be reused at any time, which fails the sums.
     Resident(Remote),
-    /// Inline, but the socket refers to the node's memory, which stays as it is until the [`Frame::Receipt`].
+    /// Inline, but the socket refers to the node's memory, which stays as it is until the [`Frame::Receipt`], or for some
+    /// seconds. Reading it later fails the sums.
     Lent,
 }
 

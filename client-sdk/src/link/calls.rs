@@ -68,8 +68,12 @@ impl Call {
         }
     }
 
-    pub fn expose(&mut self, payload: Payload, pages: Range<usize>) {
+    pub fn deliver_by(&mut self, payload: Payload) {
         self.request.as_mut().expect("the call has not been sent").payload = payload;
+    }
+
+    pub fn expose(&mut self, payload: Payload, pages: Range<usize>) {
+        self.deliver_by(payload);
         self.exposed = Some(pages);
     }
 

@@ -43,8 +43,8 @@ pub(crate) enum Body {
     /// Where a read's blocks go. If `buffers` is `None`, the link provides memory when payload comes.
     Target {
         buffers: Option<Scatter>,
-        #[cfg_attr(not(feature = "rdma"), expect(dead_code, reason = "only RDMA pulls"))]
-        may_pull: bool,
+        /// Whether the bytes may be read in place from the node's memory, which can be reused meanwhile.
+        may_borrow: bool,
     },
 }
 

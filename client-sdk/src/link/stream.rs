@@ -7,12 +7,12 @@ use std::{
     ops::Range,
     pin::Pin,
     task::{Context, Poll, ready},
-    time::Duration,
 };
 
+use headrace_fabric::Polling;
 use headrace_proto::{
     Error, PROTOCOL_VERSION, Result,
-    frame::{self, Decoder, Delivery, Frame, Received, Reply, malformed},
+    frame::{self, Decoder, Delivery, Frame, Payload, Received, Reply, malformed},
     grpc::Session,
 };
 use tokio::{
@@ -36,8 +36,8 @@ const FRAME_READ_BYTES: usize = 8 << 10;
 /// Calls wait unsent beyond this, where they are cheap to cancel and safe to send elsewhere.
 const OUTBOX_BYTES: usize = 1 << 20;
 const MAX_VECTORS: usize = 512;
-/// Waking a sleeping core costs tens of microseconds, so a link polls while replies keep arriving this closely.
-const POLL_FOR: Duration = Duration::from_micros(50);
+/// Receipts travel with the next request, unless this much is on loan.
+const RECEIPT_BYTES: usize = 4 << 20;
 
 /// Says hello on a new stream, and starts its driver.
 pub(crate) fn start<S>(stream: S, session: &Session, fresh: FreshMemory, sharing: Option<Sharing>) -> Result<Link>
@@ -47,8 +47,11 @@ where
     let (link, calls) = Link::new(session.window as usize, None);
     let mut outbox = Outbox::default();
     outbox.push(&Frame::Hello { version: PROTOCOL_VERSION, ticket: session.ticket.parse()? }, 0, &Body::None);
-    let inbox = Inbox { decoder: Decoder::default(), arriving: None, expects_large: false, fresh };
-    tokio::spawn(Driver { stream, calls, outbox, inbox, sharing, staging: vec![0; STAGING_BYTES], polls: false }.run());
+    let inbox = Inbox { decoder: Decoder::default(), arriving: None, expects_large: false, borrowed: (0, 0), fresh };
+    tokio::spawn(
+        Driver { stream, calls, outbox, inbox, sharing, staging: vec![0; STAGING_BYTES], polling: Polling::default() }
+            .run(),
+    );
     Ok(link)
 }
 
@@ -59,8 +62,7 @@ struct Driver<S> {
     inbox: Inbox,
     sharing: Option<Sharing>,
     staging: Vec<u8>,
-    /// Whether the node has been answering quickly enough to poll for.
-    polls: bool,
+    polling: Polling,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Driver<S> {
@@ -88,8 +90,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Driver<S> {
         let waited = self.calls.connection.expects_reply().then(|| now - self.calls.last_heard);
         let more_to_read = self.receive(context, now)?.is_ready();
         if let Some(waited) = waited.filter(|_| self.calls.last_heard == now) {
-            // A sleep includes the time to wake, which polling would have saved.
-            self.polls = waited < 2 * POLL_FOR;
+            self.polling.arrived(waited);
         }
         for (id, call) in self.calls.poll(context, now)? {
             id.inspect(|&id| self.outbox.detach(id));
@@ -101,12 +102,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Driver<S> {
             return Poll::Ready(Err(error.into()));
         }
         self.calls.arm_timer(context);
-        let polls = self.polls && self.calls.connection.expects_reply() && now - self.calls.last_heard < POLL_FOR;
-        if polls && !more_to_read {
-            // A node on this host may need this very core.
-            std::thread::yield_now();
-        }
-        if more_to_read || polls { Poll::Ready(Ok(())) } else { Poll::Pending }
+        let waited = self.calls.connection.expects_reply().then(|| now - self.calls.last_heard);
+        let goes_on = more_to_read || waited.is_some_and(|waited| self.polling.goes_on(waited));
+        if goes_on { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
 
     /// Reads until the socket is empty, or until a caller has enough to verify while it is still in the cache.
@@ -142,14 +140,19 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Driver<S> {
             while self.outbox.len < OUTBOX_BYTES
                 && let Some((id, call)) = self.calls.connection.start_next()
             {
+                if let Body::Target { may_borrow: true, .. } = call.body {
+                    call.deliver_by(Payload::Borrowed);
+                }
                 if let (Some(sharing), Body::Target { buffers: Some(buffers), .. }) = (&mut self.sharing, &call.body)
                     && let Some((payload, offered)) =
                         sharing.offer(buffers, |frame| self.outbox.push(&frame, 0, &Body::None))
                 {
                     call.expose(payload, offered);
                 }
+                self.inbox.give_receipt(1, &mut self.outbox);
                 self.outbox.push(&call.frame(id, now), id, &call.body);
             }
+            self.inbox.give_receipt(RECEIPT_BYTES, &mut self.outbox);
             if self.outbox.len == 0 {
                 return Pin::new(&mut self.stream).poll_flush(context);
             }
@@ -164,6 +167,8 @@ struct Inbox {
     decoder: Decoder,
     arriving: Option<Arriving>,
     expects_large: bool,
+    /// The count and the bytes of the lent payloads that have had no receipt.
+    borrowed: (u32, usize),
     fresh: FreshMemory,
 }
 
@@ -189,6 +194,12 @@ impl Arriving {
 }
 
 impl Inbox {
+    fn give_receipt(&mut self, from_bytes: usize, outbox: &mut Outbox) {
+        if self.borrowed.1 >= from_bytes {
+            outbox.push(&Frame::Receipt { count: std::mem::take(&mut self.borrowed).0 }, 0, &Body::None);
+        }
+    }
+
     /// Where the next bytes belong, if they are worth a read of their own.
     fn direct_space<'a>(&self, calls: &'a mut Calls) -> Option<&'a mut [u8]> {
         let arriving =
@@ -264,9 +275,9 @@ impl Inbox {
             arriving.received += len;
             arriving.received == arriving.len
         };
-        let Some(Arriving { id, result, is_lent, .. }) = self.arriving.take_if(complete) else { return Ok(()) };
+        let Some(Arriving { id, result, len, is_lent, .. }) = self.arriving.take_if(complete) else { return Ok(()) };
         if is_lent {
-            outbox.push(&Frame::Receipt, 0, &Body::None);
+            self.borrowed = (self.borrowed.0 + 1, self.borrowed.1 + len);
         }
         if let Some(call) = calls.connection.finish(id)? {
             if let Body::Source { .. } = call.body {

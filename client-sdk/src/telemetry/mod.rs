@@ -95,7 +95,8 @@ impl Span {
         self
     }
 
-    /// Runs `work` within the span, which ends with it and records its error.
+    /// Runs `work` within the span, which ends with it and records its error. Pass a large future pinned, to spare
+    /// its copies.
     pub fn run<T, E: Display>(self, work: impl Future<Output = Result<T, E>>) -> impl Future<Output = Result<T, E>> {
         let finish = |result: &Result<T, E>| {
             Context::map_current(|context| {

@@ -138,23 +138,33 @@ pub struct Raw<'a> {
     node: &'a Node,
     channel: Channel,
     bucket: BucketId,
+    /// In place of the node's own.
+    token: Option<String>,
 }
 
 impl<'a> Raw<'a> {
     pub async fn new(node: &'a Node) -> Self {
-        Self { node, channel: node.channel(), bucket: stock(node).await.info().await.unwrap().bucket_id() }
+        Self { node, channel: node.channel(), bucket: stock(node).await.info().await.unwrap().bucket_id(), token: None }
+    }
+
+    pub fn with_token(self, token: String) -> Self {
+        Self { token: Some(token), ..self }
     }
 
     async fn ticket(&self) -> Ticket {
-        let request = self.node.request(OpenSessionRequest { protocol_version: PROTOCOL_VERSION, rdma_failed: false });
+        let mut request =
+            self.node.request(OpenSessionRequest { protocol_version: PROTOCOL_VERSION, rdma_failed: false });
+        if let Some(token) = &self.token {
+            request.metadata_mut().insert("authorization", format!("Bearer {token}").parse().unwrap());
+        }
         CacheClient::new(self.channel.clone()).open_session(request).await.unwrap().get_ref().ticket.parse().unwrap()
     }
 
-    async fn hello(&self) -> Vec<u8> {
+    pub async fn hello(&self) -> Vec<u8> {
         encode(&Frame::Hello { version: PROTOCOL_VERSION, ticket: self.ticket().await }, 0)
     }
 
-    fn frame(&self, id: u32, key: &str, operation: Operation, payload: Payload) -> Frame {
+    pub fn frame(&self, id: u32, key: &str, operation: Operation, payload: Payload) -> Frame {
         let (bucket, key) = (self.bucket, key.into());
         Frame::Request {
             id,

@@ -5,6 +5,7 @@ mod crashes;
 mod damage;
 mod eviction;
 mod frames;
+mod loans;
 mod object_store;
 mod resources;
 mod startup;

@@ -1,21 +1,23 @@
 //! Runs one worker's tasks, and decides when it polls and when it sleeps.
 
 use std::{
-    cell::{OnceCell, RefCell},
+    cell::{Cell, OnceCell, RefCell},
     collections::VecDeque,
     io,
     os::fd::OwnedFd,
+    pin::Pin,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
     task::{Poll, Waker},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use async_task::Runnable;
 /// A spawned future. Dropping it cancels the future; `detach` lets it run on.
 pub use async_task::Task;
+use headrace_fabric::Polling;
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
 
@@ -23,12 +25,13 @@ use crate::{driver::Driver, ops::readable};
 
 /// How many tasks run before the ring gets a turn.
 const TASKS_PER_TURN: usize = 256;
-/// Waking a sleeping core costs tens of microseconds, so a worker polls while work keeps arriving this closely.
-const POLL_FOR: Duration = Duration::from_micros(50);
+/// With this much under way at the drives, a late wake-up idles nothing, so polling would only burn the core.
+const DEEP_BACKLOG_BYTES: usize = 2 << 20;
 
 thread_local! {
     static READY: RefCell<VecDeque<Runnable>> = const { RefCell::new(VecDeque::new()) };
     static AFTER_TURN: RefCell<Vec<Waker>> = const { RefCell::new(Vec::new()) };
+    static BACKLOG_BYTES: Cell<usize> = const { Cell::new(0) };
     static MAILBOX: OnceCell<Arc<Mailbox>> = const { OnceCell::new() };
 }
 
@@ -70,8 +73,30 @@ impl Drop for Mailbox {
     }
 }
 
+/// Counts bytes that this worker has asked a drive to move, until it is dropped.
+pub(crate) struct Backlog(usize);
+
+impl Backlog {
+    pub(crate) fn of(bytes: usize) -> Self {
+        BACKLOG_BYTES.set(BACKLOG_BYTES.get() + bytes);
+        Self(bytes)
+    }
+}
+
+impl Drop for Backlog {
+    fn drop(&mut self) {
+        BACKLOG_BYTES.set(BACKLOG_BYTES.get() - self.0);
+    }
+}
+
 /// Starts a task on this worker.
+#[inline(always)]
 pub fn spawn<F: Future + 'static>(future: F) -> Task<F::Output> {
+    // Boxed where it is made, because each call below would copy kilobytes of state that is not in use yet.
+    spawn_boxed(Box::pin(future))
+}
+
+fn spawn_boxed<F: Future + 'static>(future: Pin<Box<F>>) -> Task<F::Output> {
     let home = MAILBOX.with(|mailbox| mailbox.get().expect("tasks are spawned on a worker").clone());
     let schedule = move |runnable| {
         let at_home = MAILBOX.try_with(|here| here.get().is_some_and(|here| Arc::ptr_eq(here, &home)));
@@ -108,7 +133,7 @@ async fn pause(resume: impl FnOnce(&Waker)) {
 pub(crate) fn run(mailbox: Arc<Mailbox>) {
     MAILBOX.with(|here| here.get_or_init(|| mailbox.clone()).clone());
     let bell = spawn(answer_bell(mailbox.clone()));
-    let mut poll_first = false;
+    let mut polling = Polling::default();
     while read_letters(&mailbox) {
         let drained = run_ready();
         let completed = Driver::turn(false);
@@ -117,13 +142,12 @@ pub(crate) fn run(mailbox: Arc<Mailbox>) {
             continue;
         }
         let idle_since = Instant::now();
-        if !(poll_first && poll(&mailbox, idle_since + POLL_FOR)) {
+        if !poll(&mailbox, &polling, idle_since) {
             mailbox.asleep.store(true, SeqCst);
             Driver::turn(!mailbox.has_letters.load(SeqCst));
             mailbox.asleep.store(false, SeqCst);
         }
-        // A sleep includes the time to wake, which polling would have saved.
-        poll_first = idle_since.elapsed() < 2 * POLL_FOR;
+        polling.arrived(idle_since.elapsed());
     }
     drop(bell);
     while !run_ready() {}
@@ -153,14 +177,12 @@ fn run_ready() -> bool {
     (0..TASKS_PER_TURN).any(|_| READY.with_borrow_mut(VecDeque::pop_front).map(Runnable::run).is_none())
 }
 
-/// Returns whether work arrived before `until`.
-fn poll(mailbox: &Mailbox, until: Instant) -> bool {
-    while Instant::now() < until {
+/// Returns whether work arrived while polling was worth it.
+fn poll(mailbox: &Mailbox, polling: &Polling, since: Instant) -> bool {
+    while BACKLOG_BYTES.get() < DEEP_BACKLOG_BYTES && polling.goes_on(since.elapsed()) {
         if Driver::turn(false) || mailbox.has_letters.load(SeqCst) {
             return true;
         }
-        // Whoever the worker waits for may need this very core.
-        std::thread::yield_now();
     }
     false
 }

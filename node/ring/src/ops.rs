@@ -14,7 +14,10 @@ use bytes::Bytes;
 use headrace_fabric::Buffer;
 use io_uring::{opcode, types};
 
-use crate::driver::{Driver, Operation, count};
+use crate::{
+    driver::{Driver, Operation, count},
+    executor::Backlog,
+};
 
 /// The kernel's limit on the pieces of one `sendmsg`.
 const MAX_PIECES: usize = 1024;
@@ -30,7 +33,7 @@ pub async fn read_at(
     range: Range<usize>,
     offset: u64,
 ) -> (Buffer, io::Result<usize>) {
-    let bytes = &mut buffer[range];
+    let (_backlog, bytes) = (Backlog::of(range.len()), &mut buffer[range]);
     let entry = match Driver::fixed_index(bytes) {
         Some(index) => {
             opcode::ReadFixed::new(fd(file), bytes.as_mut_ptr(), bytes.len() as u32, index).offset(offset).build()
@@ -48,7 +51,7 @@ pub async fn write_at(
     range: Range<usize>,
     offset: u64,
 ) -> (Buffer, io::Result<usize>) {
-    let bytes = &buffer[range];
+    let (_backlog, bytes) = (Backlog::of(range.len()), &buffer[range]);
     let entry = match Driver::fixed_index(bytes) {
         Some(index) => {
             opcode::WriteFixed::new(fd(file), bytes.as_ptr(), bytes.len() as u32, index).offset(offset).build()
@@ -141,16 +144,17 @@ impl Drop for PassedFile {
 #[derive(Default)]
 pub struct ZeroCopy {
     copied: Rc<Cell<bool>>,
+    refused: Cell<bool>,
 }
 
 impl ZeroCopy {
     /// Whether `bytes` lie in a fixed buffer, and no send so far was copied or refused.
     pub fn takes(&self, bytes: &[u8]) -> bool {
-        !self.is_in_vain() && Driver::fixed_index(bytes).is_some()
+        !self.copied.get() && !self.refused.get() && Driver::fixed_index(bytes).is_some()
     }
 
-    /// Whether a send was copied or refused, as all are that stay within the host.
-    pub fn is_in_vain(&self) -> bool {
+    /// Whether the kernel copied a send after all, as it does with every one that stays within the host.
+    pub fn was_copied(&self) -> bool {
         self.copied.get()
     }
 
@@ -169,7 +173,7 @@ impl ZeroCopy {
         // SAFETY: the entry names only `bytes`.
         match unsafe { Driver::lend(entry.build(), bytes, self.copied.clone()) }.await.map_err(io::Error::other)? {
             result if [libc::EINVAL, libc::EOPNOTSUPP, libc::ENOMEM, libc::ENOBUFS].contains(&-result) => {
-                self.copied.set(true);
+                self.refused.set(true);
                 Ok(0)
             }
             result => count(result),
@@ -179,17 +183,19 @@ impl ZeroCopy {
 
 /// Waits until `file` has something to read.
 pub async fn readable(file: &impl AsFd) -> io::Result<()> {
-    ready_for(file, libc::POLLIN).await
+    ready_for(file, libc::POLLIN).await.map(drop)
 }
 
 /// Waits until `file` has room for more.
 pub async fn writable(file: &impl AsFd) -> io::Result<()> {
-    ready_for(file, libc::POLLOUT).await
+    // The ring also reports that the other end has stopped sending, and would do so again and again.
+    let has_room = ready_for(file, libc::POLLOUT).await? & libc::POLLOUT as usize != 0;
+    if has_room { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
 }
 
-async fn ready_for(file: &impl AsFd, event: i16) -> io::Result<()> {
+async fn ready_for(file: &impl AsFd, event: i16) -> io::Result<usize> {
     // SAFETY: the entry names no memory.
-    unsafe { Operation::start(opcode::PollAdd::new(fd(file), event as u32).build(), ()) }.await.1.map(drop)
+    unsafe { Operation::start(opcode::PollAdd::new(fd(file), event as u32).build(), ()) }.await.1
 }
 
 pub async fn sleep(duration: Duration) {

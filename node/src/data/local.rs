@@ -15,7 +15,7 @@ use std::{
 use bytes::{Buf, Bytes};
 use headrace_fabric::{
     Buffer,
-    shared::{Attached, MAX_REGIONS},
+    shared::{Attached, MAX_REGIONS, copy_for_another_core},
 };
 use headrace_proto::{
     Result,
@@ -122,7 +122,7 @@ impl Offer {
         };
         let before = data.split_to(self.skip);
         let copied = data.len().min(pages.len() - placed);
-        pages[placed..][..copied].copy_from_slice(&data[..copied]);
+        copy_for_another_core(&mut pages[placed..][..copied], &data[..copied]);
         data.advance(copied);
         (Delivery::Pushed((placed + copied) as u32), [before, data])
     }

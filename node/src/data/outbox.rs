@@ -1,29 +1,18 @@
-//! The replies of a byte stream, from when they are ready until the client has them.
+//! The replies of a byte stream, from when they are ready until they have left.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::collections::VecDeque;
 
 use bytes::{Buf, Bytes};
-use headrace_proto::{
-    CHUNK_BYTES,
-    connection::WINDOW,
-    frame::{self, Frame},
-};
+use headrace_proto::frame::{self, Frame};
 use headrace_ring::Piece;
-use headrace_store::Blocks;
-use tokio::sync::Semaphore;
 
 use super::session::Permit;
-
-/// Below this, a copy costs less than lending and the receipt for it.
-const LEND_FROM_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
 pub struct Outbox {
     /// The frames of `replies`, end to end.
     frames: Vec<u8>,
     replies: Vec<Queued>,
-    /// Payload that the client reads in place, oldest first.
-    loans: VecDeque<(Bytes, Option<Permit>)>,
     closed: bool,
 }
 
@@ -39,16 +28,6 @@ pub struct Cargo {
 struct Queued {
     frame_len: usize,
     cargo: Cargo,
-}
-
-/// How much of the transfer pool may be on loan. A receipt can wait in a stream behind a put that waits for memory,
-/// so most of the pool must come back without one.
-pub struct LoanLimit(Arc<Semaphore>);
-
-impl LoanLimit {
-    pub fn of_pool(pool_bytes: usize) -> Self {
-        Self(Arc::new(Semaphore::new((pool_bytes / 4).saturating_sub(CHUNK_BYTES))))
-    }
 }
 
 impl Outbox {
@@ -67,23 +46,6 @@ impl Outbox {
             frame::encode(&mut self.frames, frame, sums, cargo.payload.iter().map(Bytes::len).sum());
             self.replies.push(Queued { frame_len: self.frames.len() - start, cargo });
         }
-    }
-
-    /// Keeps the payload of the next reply in place until its receipt. Returns whether it does.
-    pub fn lend(&mut self, Blocks { data, resident, .. }: &Blocks, limit: &LoanLimit) -> bool {
-        if self.closed || data.len() < LEND_FROM_BYTES || self.loans.len() >= WINDOW {
-            return false;
-        }
-        let counted = (!resident).then(|| limit.0.clone().try_acquire_many_owned(data.len() as u32)).transpose();
-        counted.map(|permit| self.loans.push_back((data.clone(), permit))).is_ok()
-    }
-
-    pub fn has_loans(&self) -> bool {
-        !self.loans.is_empty()
-    }
-
-    pub fn end_oldest_loan(&mut self) {
-        self.loans.pop_front();
     }
 }
 

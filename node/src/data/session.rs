@@ -4,6 +4,7 @@
 use std::{
     cell::Cell,
     ops::Range,
+    pin::pin,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
@@ -97,6 +98,8 @@ pub struct Session {
     share: Arc<Semaphore>,
     /// For reads that wait for an origin, so that a slow one holds up no hit.
     miss_share: Arc<Semaphore>,
+    /// Where the last read was found, so that a client of the drives does not pay for two looks at each key.
+    was_from_memory: Cell<bool>,
 }
 
 /// A request, and when its client stops waiting.
@@ -177,7 +180,7 @@ impl Session {
     pub fn new(node: Arc<Node>, caller: Caller, transport: Transport) -> Self {
         let share = (node.store.transfer_pool().capacity_bytes() / 4).clamp(CHUNK_BYTES, MAX_SHARE_BYTES);
         let [share, miss_share] = [share; 2].map(|bytes| Arc::new(Semaphore::new(bytes)));
-        Self { node, caller, transport, share, miss_share }
+        Self { node, caller, transport, share, miss_share, was_from_memory: false.into() }
     }
 
     /// A client can keep a view of the pages that it is lent, whatever they hold later. So only the node's own token
@@ -215,14 +218,32 @@ impl Session {
     }
 
     /// Carries out a request. `room` is the most payload that the client can take.
-    pub fn serve(&self, job: Job, upload: Option<Upload>, room: usize) -> impl Future<Output = Result<Served>> {
+    pub async fn serve(&self, job: Job, upload: Option<Upload>, room: usize) -> Result<Served> {
         let counted = self.counted(&job, upload.as_ref().map_or(0, |upload| upload.incoming.payload.len()));
         let span = telemetry::Span::serve(|| format!("serve {}", OPERATIONS[counted.operation]), job.request.trace)
             .with("headrace.transport", TRANSPORTS[self.transport as usize]);
-        let count = move |served: &Result<Served>| {
-            counts::request(&counted, served.as_ref().map(Served::found).map_err(Error::kind));
+        let served = span.run(pin!(self.carry_out(&job, upload, room))).await;
+        counts::request(&counted, served.as_ref().map(Served::found).map_err(Error::kind));
+        served
+    }
+
+    /// [`Self::serve`] for a get that the memory tier can answer at once, where a task would cost more than the rest.
+    pub fn serve_from_memory(&self, job: &Job, room: usize) -> Option<Served> {
+        let Request { operation: Operation::Get { range, whole }, trace: None, key, .. } = &job.request else {
+            return None;
         };
-        span.run(self.carry_out(job, upload, room)).inspect(count)
+        if !self.was_from_memory.take() || telemetry::Span::is_wanted() {
+            return None;
+        }
+        let bucket = self.allow(job).now_or_never()?.ok().filter(|bucket| bucket.origin.is_none())?;
+        let head = self.node.head(&bucket, key).now_or_never()?.ok()??;
+        let span = span_with_head(&head, range, *whole, room)?;
+        let share = self.share.clone().try_acquire_many_owned(span.block_bytes(&head).len() as u32).ok()?;
+        let blocks = self.node.store.read_resident(job.chunk(head.version, span.index), span.blocks())?;
+        self.was_from_memory.set(true);
+        let served = Served::Blocks { head: Some(head), blocks, share };
+        counts::request(&self.counted(job, 0), Ok(served.found()));
+        Some(served)
     }
 
     fn counted(&self, Job { request, arrived, .. }: &Job, received_bytes: usize) -> counts::Request {
@@ -230,18 +251,18 @@ impl Session {
         counts::Request { operation, transport: self.transport, bucket, arrived: *arrived, received_bytes }
     }
 
-    async fn carry_out(&self, job: Job, upload: Option<Upload>, room: usize) -> Result<Served> {
-        let bucket = self.allow(&job).await?;
+    async fn carry_out(&self, job: &Job, upload: Option<Upload>, room: usize) -> Result<Served> {
+        let bucket = self.allow(job).await?;
         let (node, store) = (&self.node, &self.node.store);
         let changed = match job.request.operation.clone() {
-            Operation::Get { range, whole } => return self.get(&job, &bucket, range, whole, room).await,
+            Operation::Get { range, whole } => return self.get(job, &bucket, range, whole, room).await,
             Operation::Read { version, index, blocks } => {
-                let served = self.read(&job, &bucket, None, job.chunk(version, index), blocks).await?;
+                let served = self.read(job, &bucket, None, job.chunk(version, index), blocks).await?;
                 return Ok(served.unwrap_or(Served::Reply(Reply::Miss)));
             }
             Operation::Probe { version, index, damaged } => {
                 if damaged {
-                    let _share = self.take_share(&job, CHUNK_BYTES).await?;
+                    let _share = self.take_share(job, CHUNK_BYTES).await?;
                     Box::pin(store.check(job.chunk(version, index))).await?;
                 }
                 let held = store.has_chunk(job.chunk(version, index));
@@ -267,13 +288,13 @@ impl Session {
             }
             Operation::Delete => {
                 job.check_deadline()?;
-                Box::pin(node.write_head(&bucket, job.request.key, Change::Delete)).await?
+                Box::pin(node.write_head(&bucket, job.request.key.clone(), Change::Delete)).await?
             }
             Operation::Retire { version, index } => {
-                store.set_chunk_state(job.chunk(version, index), ChunkState::Dead).await?
+                Box::pin(store.set_chunk_state(job.chunk(version, index), ChunkState::Dead)).await?
             }
             Operation::Keep { version, index } => {
-                store.set_chunk_state(job.chunk(version, index), ChunkState::Live).await?
+                Box::pin(store.set_chunk_state(job.chunk(version, index), ChunkState::Live)).await?
             }
             Operation::Lost { version, index } => {
                 Box::pin(node.drop_head_if_lost(&bucket, job.chunk(version, index).into())).await?
@@ -320,11 +341,9 @@ impl Session {
             let Some(head) = head? else {
                 return Ok(Served::Reply(Reply::Miss));
             };
-            let fits = |span: &Span| span.block_bytes(&head).len() <= room && (!whole || head.size <= range.end);
             // Without its chunk, a head is worth a second look only if it was replaced a moment ago.
             let fresh = previous.replace(head.version) != Some(head.version);
-            let Some(span) = Span::only(range.start..range.end.min(head.size)).filter(|span| fresh && fits(span))
-            else {
+            let Some(span) = span_with_head(&head, &range, whole, room).filter(|_| fresh) else {
                 return Ok(Served::Reply(Reply::Found { head: Some(head), delivery: Delivery::None }));
             };
             let chunk = job.chunk(head.version, span.index);
@@ -364,8 +383,9 @@ impl Session {
                     span.run(Box::pin(node.store.read_into(chunk, blocks.clone(), target)).map(|(_, found)| found))
                         .await?
                 }
-                None => span.run(node.store.read(chunk, blocks.clone())).await?,
+                None => span.run(pin!(node.store.read(chunk, blocks.clone()))).await?,
             };
+            self.was_from_memory.set(found.as_ref().is_some_and(|blocks| blocks.tier == Tier::Memory));
             if found.is_some() || bucket.origin.is_none() {
                 return Ok(found.map(|blocks| Served::Blocks { head, blocks, share }));
             }
@@ -387,7 +407,7 @@ impl Session {
 
     async fn put(
         &self,
-        job: Job,
+        job: &Job,
         bucket: &BucketInfo,
         head: Head,
         if_absent: bool,
@@ -405,19 +425,25 @@ impl Session {
             node.cluster.check_route(partition, job.request.epoch)?;
         }
         job.check_deadline()?;
-        node.write_head(bucket, job.request.key, if if_absent { Change::PutIfAbsent(head) } else { Change::Put(head) })
+        node.write_head(bucket, key.clone(), if if_absent { Change::PutIfAbsent(head) } else { Change::Put(head) })
             .await
     }
 
     async fn write(&self, chunk: ChunkId<'_>, upload: Upload, head_follows: bool) -> Result<()> {
         telemetry::Span::step("store write")
-            .run(self.node.store.write(chunk, &upload.sums, upload.incoming, head_follows))
+            .run(pin!(self.node.store.write(chunk, &upload.sums, upload.incoming, head_follows)))
             .await
     }
 
     async fn take_share(&self, job: &Job, len: usize) -> Result<Permit> {
         take_share(&self.share, job, len).await
     }
+}
+
+/// The bytes of a get that may come with its head.
+fn span_with_head(head: &Head, range: &Range<u64>, whole: bool, room: usize) -> Option<Span> {
+    let fits = |span: &Span| span.block_bytes(head).len() <= room && (!whole || head.size <= range.end);
+    Span::only(range.start..range.end.min(head.size)).filter(fits)
 }
 
 async fn take_share(shares: &Arc<Semaphore>, job: &Job, len: usize) -> Result<Permit> {

@@ -22,6 +22,7 @@ use headrace_store::Blocks;
 use tokio::sync::{Notify, oneshot};
 
 use super::{
+    loans::Loans,
     local::Offer,
     outbox::{Cargo, Outbox, Unsent},
     session::{Job, Permit, Seat, Served, Session, Upload, Window},
@@ -46,14 +47,13 @@ pub async fn serve<W: Wire>(node: Arc<Node>, wire: W, visitor: Arc<Visitor>) {
         wire,
         seat,
         session: OnceCell::new(),
-        lends: Cell::new(false),
+        loans: RefCell::default(),
         window: Window::new(),
         outbox: RefCell::default(),
         to_send: Notify::new(),
         became_busy: Notify::new(),
         sending: Progress::default(),
         receiving: Progress::default(),
-        listening: Progress::default(),
     });
     let writer = spawn(link.clone().write());
     let converse = async {
@@ -89,6 +89,7 @@ pub async fn serve<W: Wire>(node: Arc<Node>, wire: W, visitor: Arc<Visitor>) {
     }
     // Requests that are still running must not queue memory that nobody will send.
     *link.outbox.borrow_mut() = Outbox::closed();
+    link.loans.take();
     link.session.get().inspect(|session| session.abandon());
 }
 
@@ -97,15 +98,20 @@ struct Link<W> {
     seat: Seat,
     /// Set by the hello.
     session: OnceCell<Rc<Session>>,
-    lends: Cell<bool>,
+    loans: RefCell<Loans>,
     window: Window,
     outbox: RefCell<Outbox>,
     to_send: Notify,
     became_busy: Notify,
     sending: Progress,
     receiving: Progress,
-    /// For the next frame, which the client owes only while it has loans.
-    listening: Progress,
+}
+
+/// How the payload of a reply may reach the client.
+enum Way {
+    Copy,
+    Loan,
+    Pages(Offer),
 }
 
 /// Whether one direction is waiting for the client, and how many transfers it has finished.
@@ -132,21 +138,21 @@ impl<W: Wire> Link<W> {
             (Frame::Request { id, request }, _) => return Ok(Some((id, request))),
             (Frame::Attach { region }, 0) => self.wire.regions()?.attach(region)?,
             (Frame::Detach { region }, 0) => self.wire.regions()?.detach(region),
-            (Frame::Receipt, 0) => self.outbox.borrow_mut().end_oldest_loan(),
+            (Frame::Receipt { count }, 0) => self.loans.borrow_mut().take_receipt(count as usize),
             _ => return Err(malformed("only requests may follow the hello")),
         }
         Ok(None)
     }
 
-    fn reply(&self, id: u32, served: Result<Served>, offer: Option<Offer>, slot: Permit) {
+    fn reply(&self, id: u32, served: Result<Served>, way: Way, slot: Permit) {
         let frame = |result| Frame::Reply { id, result };
         match served {
             Ok(Served::Blocks { head, mut blocks, share }) => {
                 let sums = std::mem::take(&mut blocks.sums);
-                let (delivery, payload) = match offer {
-                    Some(offer) => offer.deliver(blocks),
-                    None if self.lend(&blocks) => (Delivery::Lent, [blocks.data, Bytes::new()]),
-                    None => (Delivery::Inline, [blocks.data, Bytes::new()]),
+                let (delivery, payload) = match way {
+                    Way::Pages(offer) => offer.deliver(blocks),
+                    Way::Loan if self.lend(&blocks) => (Delivery::Lent, [blocks.data, Bytes::new()]),
+                    Way::Loan | Way::Copy => (Delivery::Inline, [blocks.data, Bytes::new()]),
                 };
                 let cargo = Cargo { payload, is_lent: delivery == Delivery::Lent, permits: [Some(slot), Some(share)] };
                 self.queue(&frame(Ok(Reply::Found { head, delivery })), &sums, cargo);
@@ -157,9 +163,7 @@ impl<W: Wire> Link<W> {
     }
 
     fn lend(&self, blocks: &Blocks) -> bool {
-        self.lends.get()
-            && self.wire.lending_socket().is_some()
-            && self.outbox.borrow_mut().lend(blocks, &self.seat.0.loan_limit)
+        self.wire.lending_socket().is_some() && self.loans.borrow_mut().open(blocks, &self.seat.0.loan_limit)
     }
 
     fn queue_bare(&self, frame: &Frame, slot: Option<Permit>) {
@@ -207,21 +211,21 @@ impl<W: Wire> Link<W> {
 
     /// Sends heartbeats while replies are owed. Ends if the client stalls.
     async fn watch(&self) {
-        let mut still_since = [Instant::now(); 3];
-        let has_loans = || self.outbox.borrow().has_loans();
+        let mut still_since = [Instant::now(); 2];
         loop {
-            if self.window.is_idle() && !has_loans() {
+            if self.window.is_idle() && self.loans.borrow().is_empty() {
                 self.became_busy.notified().await;
-                still_since = [Instant::now(); 3];
+                still_since = [Instant::now(); 2];
             }
-            let directions = [&self.sending, &self.receiving, &self.listening];
-            let (before, had_loans) = (directions.map(Progress::clone), has_loans());
+            let before = [self.sending.clone(), self.receiving.clone()];
             sleep(HEARTBEAT).await;
-            let is_owed = [true, true, had_loans && has_loans()];
-            for (at, now) in directions.into_iter().enumerate() {
-                if *now != before[at] || !now.waiting.get() || !is_owed[at] {
-                    still_since[at] = Instant::now();
-                } else if still_since[at].elapsed() > self.seat.stall_limit() {
+            self.loans.borrow_mut().expire(self.seat.stall_limit());
+            for ((now, before), since) in
+                [&self.sending, &self.receiving].into_iter().zip(&before).zip(&mut still_since)
+            {
+                if now != before || !now.waiting.get() {
+                    *since = Instant::now();
+                } else if since.elapsed() > self.seat.stall_limit() {
                     return;
                 }
             }
@@ -267,8 +271,8 @@ impl<W: Wire> Reader<W> {
         let caller = node.tickets.redeem(ticket)?;
         let _ = introduce.send(caller.clone());
         let session = Rc::new(Session::new(node.clone(), caller, W::TRANSPORT));
-        self.link.lends.set(session.may_borrow() && headrace_ring::can_lend());
-        if let Some(socket) = self.link.wire.lending_socket().filter(|_| self.link.lends.get()) {
+        let lends = session.may_borrow() && headrace_ring::can_lend();
+        if let Some(socket) = self.link.wire.lending_socket().filter(|_| lends) {
             headrace_fabric::socket::tune_local(socket)?;
         }
         self.link.session.get_or_init(|| session.clone());
@@ -282,9 +286,12 @@ impl<W: Wire> Reader<W> {
             let Received { frame, sums, payload_len } = self.frame().await?;
             let Some((id, request)) = self.link.request_in(frame, payload_len)? else { continue };
             gets += usize::from(payload_len == 0);
-            let offer = match request.payload {
-                Payload::Inline => None,
-                Payload::Shared { skip, pages } => self.link.wire.regions()?.offer(skip, pages),
+            let way = match request.payload {
+                Payload::Borrowed if lends => Way::Loan,
+                Payload::Borrowed | Payload::Inline => Way::Copy,
+                Payload::Shared { skip, pages } => {
+                    self.link.wire.regions()?.offer(skip, pages).map_or(Way::Copy, Way::Pages)
+                }
                 Payload::Remote { .. } => return Err(malformed("remote memory needs RDMA")),
             };
             if self.link.window.is_idle() {
@@ -298,14 +305,19 @@ impl<W: Wire> Reader<W> {
                     Err(refusal) => self.skip(len).await.map(|()| Err(refusal))?,
                 },
             };
-            let (link, session) = (self.link.clone(), session.clone());
             match upload {
+                Ok(None) if let Some(served) = session.serve_from_memory(&job, CHUNK_BYTES) => {
+                    self.link.reply(id, Ok(served), way, slot);
+                }
                 Ok(upload) => {
-                    job.target.set(offer.as_ref().and_then(Offer::target));
-                    spawn(async move { link.reply(id, session.serve(job, upload, CHUNK_BYTES).await, offer, slot) })
+                    let (link, session) = (self.link.clone(), session.clone());
+                    if let Way::Pages(offer) = &way {
+                        job.target.set(offer.target());
+                    }
+                    spawn(async move { link.reply(id, session.serve(job, upload, CHUNK_BYTES).await, way, slot) })
                         .detach();
                 }
-                Err(refusal) => link.reply(id, Err(refusal), None, slot),
+                Err(refusal) => self.link.reply(id, Err(refusal), Way::Copy, slot),
             }
         }
     }
@@ -317,7 +329,7 @@ impl<W: Wire> Reader<W> {
             self.unread.start = self.unread.end - unread.len();
             match received {
                 Some(received) => return Ok(received),
-                None => self.link.clone().listening.track(self.fill()).await?,
+                None => self.fill().await?,
             }
         }
     }

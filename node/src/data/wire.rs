@@ -81,7 +81,7 @@ impl Wire for Plain {
     }
 
     fn lending_socket(&self) -> Option<BorrowedFd<'_>> {
-        self.zero_copy.as_ref().is_none_or(ZeroCopy::is_in_vain).then(|| self.socket.as_fd())
+        self.zero_copy.as_ref().is_none_or(ZeroCopy::was_copied).then(|| self.socket.as_fd())
     }
 }
 

@@ -71,7 +71,7 @@ impl Found {
     fn suits_direct(&self, shared: &Shared) -> bool {
         let len = self.entry.chunk_len();
         let is_admitted = || shared.tier.has_room(len) || self.is_hot() && fastrand::u8(..DIRECT_READS_PER_COPY) == 0;
-        !(record::is_packed(len) || shared.tier.peek(self.tags.own).is_some() || self.is_whole() && is_admitted())
+        !(record::is_packed(len) || shared.tier.holds(self.tags.own) || self.is_whole() && is_admitted())
     }
 }
 
@@ -80,8 +80,17 @@ impl Store {
     ///
     /// `None` if the chunk is not here, or its drive could not read it.
     pub async fn read(&self, id: ChunkId<'_>, blocks: Range<u32>) -> Result<Option<Blocks>> {
-        let Some(found) = self.shared().find(id, blocks)? else { return Ok(None) };
-        self.shared().read(id, found).await
+        let shared = self.shared();
+        let Some(found) = shared.find(shared.index.tagger.tags(id), blocks)? else { return Ok(None) };
+        shared.read(id, found).await
+    }
+
+    /// [`read`](Self::read), if the chunk is in the memory tier. Otherwise this does not count as a read.
+    pub fn read_resident(&self, id: ChunkId, blocks: Range<u32>) -> Option<Blocks> {
+        let shared = self.shared();
+        let tags = Some(shared.index.tagger.tags(id)).filter(|tags| shared.tier.holds(tags.own))?;
+        let found = shared.find(tags, blocks).ok()??;
+        shared.tier.hit(tags.own, found.entry.chunk_len(), &found.blocks).inspect(|_| shared.counters.tier_hits.add(1))
     }
 
     /// Like [`read`](Self::read), but the drive may put the payload's whole pages straight at the start of `target`,
@@ -93,7 +102,7 @@ impl Store {
         target: Buffer,
     ) -> (Buffer, Result<Option<Blocks>>) {
         let shared = self.shared();
-        let found = match shared.find(id, blocks) {
+        let found = match shared.find(shared.index.tagger.tags(id), blocks) {
             Ok(Some(found)) => found,
             other => return (target, other.map(|_| None)),
         };
@@ -130,9 +139,8 @@ async fn detached<T: 'static>(task: impl Future<Output = T> + 'static) -> T {
 
 impl Shared {
     /// Looks a chunk up and counts the read.
-    fn find(&self, id: ChunkId, blocks: Range<u32>) -> Result<Option<Found>> {
+    fn find(&self, tags: ChunkTags, blocks: Range<u32>) -> Result<Option<Found>> {
         self.index.check()?;
-        let tags = self.index.tagger.tags(id);
         let clip = |entry: &Entry| {
             let end = (blocks.end as usize).min(record::block_count(entry.chunk_len()));
             (blocks.start as usize).min(end)..end
@@ -152,7 +160,7 @@ impl Shared {
         match self.tier.look_up(found.tags.own, found.entry.chunk_len(), &found.blocks) {
             Lookup::Resident(blocks) => {
                 self.counters.tier_hits.add(1);
-                Ok(Some(Blocks { tier: Tier::Memory, ..blocks }))
+                Ok(Some(blocks))
             }
             Lookup::Loading { answer, is_first } => {
                 self.counters.tier_misses.add(1);

@@ -45,6 +45,14 @@ struct Shard {
     loading: HashMap<(Tag, Range<usize>), SmallVec<[Waiter; 1]>>,
 }
 
+impl Shard {
+    fn hit(&mut self, tag: Tag, len: usize, blocks: &Range<usize>) -> Option<Blocks> {
+        let resident = self.residents.get_mut(&tag).filter(|resident| resident.blocks.data.len() == len)?;
+        resident.hits = MAX_HITS.min(resident.hits + 1);
+        Some(Blocks { tier: crate::Tier::Memory, ..resident.blocks.slice(blocks) })
+    }
+}
+
 struct Resident {
     blocks: Blocks,
     admission: usize,
@@ -77,14 +85,22 @@ impl Tier {
     /// Finds `blocks` of a chunk of `len` bytes, or joins those who wait for them.
     pub fn look_up(&self, tag: Tag, len: usize, blocks: &Range<usize>) -> Lookup {
         let mut shard = self.shard(tag).lock();
-        if let Some(resident) = shard.residents.get_mut(&tag).filter(|resident| resident.blocks.data.len() == len) {
-            resident.hits = MAX_HITS.min(resident.hits + 1);
-            return Lookup::Resident(resident.blocks.slice(blocks));
+        if let Some(blocks) = shard.hit(tag, len, blocks) {
+            return Lookup::Resident(blocks);
         }
         let (waiter, answer) = oneshot::channel();
         let waiters = shard.loading.entry((tag, blocks.clone())).or_default();
         waiters.push(waiter);
         Lookup::Loading { answer, is_first: waiters.len() == 1 }
+    }
+
+    /// [`Self::look_up`] for a caller that will not wait.
+    pub fn hit(&self, tag: Tag, len: usize, blocks: &Range<usize>) -> Option<Blocks> {
+        self.shard(tag).lock().hit(tag, len, blocks)
+    }
+
+    pub fn holds(&self, tag: Tag) -> bool {
+        self.shard(tag).lock().residents.contains_key(&tag)
     }
 
     /// Answers everyone who waits for these blocks, and keeps them if they are `resident`.

@@ -78,7 +78,7 @@ impl Staging {
                 });
                 Body::Source { bytes: crate::Source::shared(copy.into()), sums: sums.clone() }
             }
-            _ => Body::Target { buffers: Some(copy), may_pull: false },
+            _ => Body::Target { buffers: Some(copy), may_borrow: false },
         };
         let answer = link.send(request, &mut stand_in, deadline).await?;
         if let (Body::Target { buffers, .. }, Body::Target { buffers: Some(copy), .. }) = (body, stand_in)
@@ -94,7 +94,7 @@ impl Staging {
     }
 
     fn payload(&self, pieces: SmallVec<[Remote; 1]>, body: &Body) -> Payload {
-        Payload::Remote { pieces, may_pull: self.may_pull && matches!(body, Body::Target { may_pull: true, .. }) }
+        Payload::Remote { pieces, may_pull: self.may_pull && matches!(body, Body::Target { may_borrow: true, .. }) }
     }
 
     /// Memory that is meant to be registered may not be yet: it can come from another client, or from before a fork.

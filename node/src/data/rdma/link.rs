@@ -166,7 +166,7 @@ impl Link {
     async fn answer(self: Rc<Self>, id: u32, mut request: Request, sums: Sums, slot: Permit) {
         let (pieces, may_pull) = match std::mem::take(&mut request.payload) {
             Payload::Remote { pieces, may_pull } => (pieces, may_pull && self.may_pull),
-            Payload::Inline | Payload::Shared { .. } => Default::default(),
+            Payload::Inline | Payload::Borrowed | Payload::Shared { .. } => Default::default(),
         };
         let len = pieces.iter().map(|piece| piece.len as usize).sum();
         let uploads = len > 0 && matches!(request.operation, Operation::Write { .. } | Operation::Put { .. });
