@@ -1,8 +1,6 @@
 //! The data plane. A transport's driver turns frames into calls on a [`session::Session`].
 
-mod loans;
 mod local;
-mod outbox;
 mod rdma;
 mod session;
 mod stream;
@@ -15,8 +13,8 @@ use std::{io, sync::Arc};
 use futures::future::OptionFuture;
 use headrace_fabric::socket;
 use headrace_proto::{Ticket, connection::WINDOW, grpc::Session};
-pub use loans::LoanLimit;
 pub use rdma::{Rdma, RdmaSettings};
+pub use stream::LoanLimit;
 pub use tickets::Tickets;
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio_rustls::server::TlsStream;

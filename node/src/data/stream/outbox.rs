@@ -6,7 +6,7 @@ use bytes::{Buf, Bytes};
 use headrace_proto::frame::{self, Frame};
 use headrace_ring::Piece;
 
-use super::session::Permit;
+use crate::data::session::Permit;
 
 #[derive(Default)]
 pub struct Outbox {

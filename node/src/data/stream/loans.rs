@@ -11,7 +11,7 @@ use headrace_proto::{CHUNK_BYTES, connection::WINDOW};
 use headrace_store::{Blocks, Tier};
 use tokio::sync::Semaphore;
 
-use super::session::Permit;
+use crate::data::session::Permit;
 
 /// Below this, a copy costs less.
 const LEND_FROM_BYTES: usize = 64 << 10;
