@@ -6,6 +6,7 @@ from cargo_bench import run_built
 from report import Report
 from rounds import Setup
 
+ROUNDS = 0
 # The bench's columns after the replicas and the zones.
 HEADINGS = [
     *("least load / mean", "most load / mean", "least first owner / mean", "most first owner / mean"),

@@ -13,7 +13,7 @@ from processes import BenchmarkError, output
 from report import Report
 from rounds import Setup
 
-SECONDS = 1.5
+ROUNDS, SECONDS = 0, 1.5
 WORKING_SET_BYTES = 2 * GIB
 # Frames and sums are copied too, which stays below this. A pass over the payload would take several times as much.
 NEGLIGIBLE_PERCENT = 2

@@ -17,7 +17,7 @@ from report import Report
 from rounds import CALLS, FROM_MEMORY, SAME_HOST, SERVER_CPU, THROUGHPUT, Contender, Figures, Setup, metered
 from web import random_ranges, start_nginx
 
-SECONDS = 0.5
+SECONDS = 0.4
 # Above this, the gets would say more about memory than about the drive.
 MAX_MEMORY_PERCENT = 15
 # At this cost one core fills a link of 400 Gb/s.

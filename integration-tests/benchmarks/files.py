@@ -16,6 +16,7 @@ from processes import output
 from report import Report
 from rounds import ELAPSED, THROUGHPUT, Contender, Figures, Setup, metered, timed
 
+ROUNDS = 3
 SPEED_UP = 2
 FILES_PER_FOLDER = 500
 SMALL_FILE_BYTES = range(512, 16 << 10)

@@ -16,6 +16,7 @@ from python_overhead import import_built_package
 from report import Report
 from rounds import Figures, Setup
 
+ROUNDS = 0
 ZIPF_EXPONENT = 0.99
 # Keys from here on belong to the scan, and are not counted.
 SCAN = 1 << 40

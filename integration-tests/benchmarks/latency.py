@@ -13,7 +13,7 @@ from processes import BenchmarkError
 from report import Report
 from rounds import CALLS, P50, P99, QUANTILES, THROUGHPUT, Contender, Figures, Setup
 
-SECONDS = 1.0
+SECONDS = 0.8
 PEAK = even(MIB, 16)
 SHARE_OF_PEAK = 0.8
 WRITER_SHARE_OF_PEAK = 0.25
@@ -56,7 +56,12 @@ def on_many_connections(node: Node, flags: dict[str, list[str]], count: int, rep
     many = f"{count:,} connections"
     for name in node.setup.networks():
         contenders = {
-            **{f"{depth} in flight": partial(node.bench, even(MIB, depth), *flags[name]) for depth in (4, 16)},
+            **{
+                f"{depth} in flight": partial(
+                    node.bench, even(MIB, depth), *flags[name], seconds=node.setup.seconds / 2
+                )
+                for depth in (4, 16)
+            },
             many: partial(node.bench, even(MIB, count), *flags[name], f"--connections={count}"),
         }
         results = node.setup.interleave(contenders, name)

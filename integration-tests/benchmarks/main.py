@@ -39,7 +39,7 @@ from report import Report, markdown
 from rounds import SAME_HOST, Setup
 
 # Each has `run(setup, arguments, report)`. It may have `add_arguments(parser)`, the `SECONDS` of one measurement, and
-# other `ROUNDS` than five.
+# other `ROUNDS` than five, where 0 means that it is measured once whatever the flag says.
 TWO_HOSTS: dict[str, Any] = {"peers": peers, "drive-gets": drive_gets, "puts": puts, "latency": latency, "files": files}
 BENCHMARKS = TWO_HOSTS | {
     "techniques": techniques,
@@ -70,7 +70,9 @@ def parse_arguments() -> tuple[argparse.Namespace, argparse.Namespace]:
             name, help=about, description=about, formatter_class=argparse.ArgumentDefaultsHelpFormatter
         )
         add = command.add_argument
-        add("--rounds", type=int, default=getattr(module, "ROUNDS", 5), help="how often each contender is measured")
+        add(
+            "--rounds", type=int, default=getattr(module, "ROUNDS", 5) or 1, help="how often each contender is measured"
+        )
         add("--seconds", type=float, default=getattr(module, "SECONDS", 1.0), help="the length of one measurement")
         add("--scratch", type=Path, default=TARGET, help="a folder on the drive to measure, on each host")
         add("--binaries", type=Path, default=TARGET / "release", help="programs to use, unbuilt")
@@ -133,7 +135,8 @@ def run_one(arguments: argparse.Namespace, defaults: argparse.Namespace) -> int:
             if name not in PRIVATE
         ]
         command = " ".join(["run", arguments.benchmark, *flags, *["--host HOST"] * ("host" in changed)])
-        page.write(arguments.page, arguments.benchmark, report, command)
+        rounds = f", {arguments.rounds} rounds" if getattr(BENCHMARKS[arguments.benchmark], "ROUNDS", 5) else ""
+        page.write(arguments.page, arguments.benchmark, report, f"`{command}`{rounds}")
     return MISSED if report.missed() else MET
 
 

@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import re
 
 from cargo_bench import run_built
 from report import Report
 from rounds import Setup
 
+ROUNDS = 0
 TITLE = "the store"
 LIMITS = {"bytes each": 80, "restart s": 15}
 RATES = ("gets/s", "listing pages/s")
@@ -17,7 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
-    found = json.loads(run_built(setup, "speed", arguments.objects)[-1])
+    lines = run_built(setup, "speed", arguments.objects)
+    found, (rest_mib,) = json.loads(lines[-1]), re.findall(r"peak memory .*: (\d+) MiB", "\n".join(lines))
     counts = sorted(found, key=int)
     for count in counts:
         column = f"{int(count):,} objects"
@@ -26,5 +29,6 @@ def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
                 report.judge(TITLE, row, column, value, LIMITS[row], at_most=True, applies=count == counts[-1])
             else:
                 report.add(TITLE, row, column, value)
+    report.judge(TITLE, "MiB beyond those and the arena, at peak", column, int(rest_mib), 256, at_most=True)
     for row in RATES:
         report.judge(TITLE, f"{row}, more / fewer", column, found[counts[-1]][row] / found[counts[0]][row], 0.8)

@@ -12,7 +12,7 @@ SUMMARY = "summary"
 BLOCK = r"<!-- begin {0} -->\n(.*?)<!-- end {0} -->\n"
 
 
-def write(page: Path, name: str, report: Report, command: str) -> None:
+def write(page: Path, name: str, report: Report, how: str) -> None:
     parts = [markdown(report.tables)]
     if report.plots:
         draw(report, page.parent / f"plots/{name}.svg")
@@ -21,7 +21,7 @@ def write(page: Path, name: str, report: Report, command: str) -> None:
         parts.append(f"<details><summary>Every figure</summary>\n\n{markdown(report.details)}\n</details>\n")
     targets = len(report.targets())
     verdict = f" Targets met: {targets - len(report.missed())} of {targets}." if targets else ""
-    parts.append(f"`{command}`, on {machine()}, {date.today()}.{verdict}\n")
+    parts.append(f"{how}, on {machine()}, {date.today()}.{verdict}\n")
     text = replace(
         page.read_text() if page.exists() else replace("# Performance\n", SUMMARY, ""), name, "\n".join(parts)
     )

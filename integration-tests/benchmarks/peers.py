@@ -19,7 +19,7 @@ from rounds import CALLS, ELAPSED, QUANTILES, SAME_HOST, THROUGHPUT, Figures, Se
 if TYPE_CHECKING:
     from peer_stores import Calls, Store
 
-SECONDS = 0.3
+SECONDS = 0.25
 WORKING_SET_BYTES = 256 * MIB
 MAX_BATCHES, MAX_OBJECTS = 2048, 8192
 PEERS = {"Mooncake": 2, "Valkey": 1}

@@ -13,19 +13,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import usage
+
 LOOPBACK = "127.0.0.1"
 START_TIMEOUT_S = 60
 STOP_TIMEOUT_S = 20
 # Killing ssh ends nothing on its far side, so the shell there kills the program once its own input closes.
 LEASH = """{{ exec 3<&0; setsid {} </dev/null & child=$!
 (read -r _ <&3; kill -KILL -$child) >/dev/null 2>&1 & wait $child; exit; }}
-"""
-# A process's CPU clock, as clock_getcpuclockid names it, is much finer than the ticks in /proc.
-USAGE = """
-import os, sys, time
-pids = [int(sys.argv[1]), *map(int, os.popen(f"pgrep -P {sys.argv[1]}"))]
-print(sum(time.clock_gettime(~pid << 3 | 2) for pid in pids))
-print(sum(int(open(f"/proc/{pid}/io").read().split("read_bytes:")[1].split()[0]) for pid in pids))
 """
 
 Words = Sequence[str | int | Path]
@@ -127,8 +122,9 @@ class Server:
     log: Path
 
     def usage(self) -> tuple[float, int]:
-        """The CPU seconds of the server and its children so far, and the bytes that they have read from drives."""
-        cpu_s, read_bytes = self.host.output([sys.executable, "-Sc", USAGE, self.pid]).split()
+        if not self.host.shell:
+            return usage.usage(self.pid)
+        cpu_s, read_bytes = self.host.output([sys.executable, "-S", usage.__file__, self.pid]).split()
         return float(cpu_s), int(read_bytes)
 
 

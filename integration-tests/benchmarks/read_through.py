@@ -18,6 +18,7 @@ from report import Report
 from rounds import THROUGHPUT, Contender, Figures, Setup, metered, timed
 from slow_link import slow_link
 
+ROUNDS = 3
 LATENCY_S = 0.03
 CAP_BYTES_PER_S = 250 * MIB
 # Connections, and MiB to a request. The best of these is the baseline.

@@ -15,7 +15,7 @@ from processes import BenchmarkError, output
 from report import Report
 from rounds import Figures, Setup
 
-SECONDS = 3.0
+ROUNDS, SECONDS = 0, 3.0
 MAX_PERCENT = 2
 MEMORY = 64 * MIB
 # The smaller the request, the more its counting weighs.
