@@ -59,6 +59,7 @@ def draw(report: Report, path: Path) -> None:
     # Text stays text, and equal figures give an equal file.
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
     figure = Figure(figsize=(10, 2.8 * len(report.plots)), layout="constrained")
+    everyone = list(dict.fromkeys(name for names in report.plots.values() for name in names))
     for at, (title, names) in enumerate(report.plots.items(), 1):
         table: Table = {name: report.tables[title][name] for name in names}
         columns = list(dict.fromkeys(column for values in table.values() for column in values))
@@ -66,10 +67,18 @@ def draw(report: Report, path: Path) -> None:
         for row, (name, values) in enumerate(table.items()):
             places = [columns.index(column) for column in values]
             heights = [value.value if isinstance(value, Target) else value for value in values.values()]
+            color = f"C{everyone.index(name)}"
             if report.plots_lines:
-                axes.plot(places, heights, label=name)
+                axes.plot(places, heights, label=name, color=color)
             else:
-                axes.bar([place - 0.4 + row * width for place in places], heights, width, align="edge", label=name)
+                axes.bar(
+                    [place - 0.4 + row * width for place in places],
+                    heights,
+                    width,
+                    align="edge",
+                    label=name,
+                    color=color,
+                )
         axes.set(title=title, xticks=range(len(columns)), xticklabels=columns, ylim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
