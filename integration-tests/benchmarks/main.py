@@ -34,7 +34,7 @@ import read_through
 import techniques
 import telemetry
 import tls
-from processes import BenchmarkError, Host, output
+from processes import STOP_TIMEOUT_S, BenchmarkError, Host, output
 from report import Report, markdown
 from rounds import SAME_HOST, Setup
 
@@ -59,6 +59,10 @@ MET, MISSED, FAILED = range(3)
 # Paths and hosts, which the page does not name.
 PRIVATE = {"benchmark", "scratch", "binaries", "page", "host", "shell", "keep_profile"}
 
+# The one flag of `all` that its parts do not get.
+TIME_LIMIT = argparse.ArgumentParser(add_help=False)
+TIME_LIMIT.add_argument("--limit", type=int, default=600, metavar="SECONDS", help="after which a benchmark has failed")
+
 
 def parse_arguments() -> tuple[argparse.Namespace, argparse.Namespace]:
     """The arguments, and their defaults."""
@@ -67,13 +71,18 @@ def parse_arguments() -> tuple[argparse.Namespace, argparse.Namespace]:
     for name, module in {"all": None, **BENCHMARKS}.items():
         about = module.__doc__ if module else "Every benchmark in turn, going on after one that fails."
         command = benchmarks.add_parser(
-            name, help=about, description=about, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+            name,
+            help=about,
+            description=about,
+            formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+            parents=[] if module else [TIME_LIMIT],
         )
         add = command.add_argument
+        rounds, seconds = getattr(module, "ROUNDS", 5) or 1, getattr(module, "SECONDS", 1.0)
         add(
-            "--rounds", type=int, default=getattr(module, "ROUNDS", 5) or 1, help="how often each contender is measured"
+            "--rounds", type=int, default=rounds if module else argparse.SUPPRESS, help="measurements of each contender"
         )
-        add("--seconds", type=float, default=getattr(module, "SECONDS", 1.0), help="the length of one measurement")
+        add("--seconds", type=float, default=seconds if module else argparse.SUPPRESS, help="the length of each")
         add("--scratch", type=Path, default=TARGET, help="a folder on the drive to measure, on each host")
         add("--binaries", type=Path, default=TARGET / "release", help="programs to use, unbuilt")
         add("--page", type=Path, default=ROOT / "docs/performance.md", help="the page to rewrite, or a new one")
@@ -84,7 +93,7 @@ def parse_arguments() -> tuple[argparse.Namespace, argparse.Namespace]:
             add("--only", default="", metavar="TEXT", help="measure the loads whose names hold this, and write no page")
             getattr(module, "add_arguments", lambda _: None)(command)
     arguments = parser.parse_args()
-    if arguments.rounds < 1 or not arguments.seconds >= 0.01:
+    if getattr(arguments, "rounds", 1) < 1 or not getattr(arguments, "seconds", 1) >= 0.01:
         parser.error("--rounds must be at least 1, and --seconds at least 0.01")
     if not getattr(arguments, "host", None) and (getattr(arguments, "shell", None) or wants_rdma()):
         parser.error(f"--shell and HEADRACE_TRANSPORT=rdma need --host, and one of: all, {', '.join(TWO_HOSTS)}")
@@ -142,11 +151,14 @@ def run_one(arguments: argparse.Namespace, defaults: argparse.Namespace) -> int:
 
 def run_all(arguments: argparse.Namespace) -> int:
     """Each benchmark has a process of its own, so that not even a peer's crash ends the run."""
-    flags, lines, worst, began = sys.argv[2:], [], MET, time.monotonic()
+    _, flags = TIME_LIMIT.parse_known_args(sys.argv[2:])
+    lines, worst, began = [], MET, time.monotonic()
     for name in TWO_HOSTS if arguments.host else BENCHMARKS:
         print(f"\n== {name}", flush=True)
         started = time.monotonic()
-        with subprocess.Popen([sys.executable, "-B", __file__, name, *flags], process_group=0) as part:
+        # `timeout` passes a signal on, so a part cleans up however the run ends.
+        limited = ["timeout", "--foreground", f"--kill-after={STOP_TIMEOUT_S}", str(arguments.limit)]
+        with subprocess.Popen([*limited, sys.executable, "-B", __file__, name, *flags], process_group=0) as part:
             try:
                 code = part.wait()
             finally:
