@@ -117,6 +117,9 @@ impl<'a> Batch<'a> {
             Edit { db_key, is_head, before, after: before }
         });
         let previous = std::mem::replace(&mut edit.after, after);
+        if previous == after {
+            return;
+        }
         let version = |entry: Option<Entry>| entry.map(|entry| entry.head.version);
         self.ledger.has_unsynced_removal |= is_head && previous.is_some() && version(previous) != version(after);
         // In before out, so that a segment never looks emptier than it is.
@@ -149,7 +152,10 @@ impl<'a> Batch<'a> {
             }
         }
         outcome.edits.retain(|_, edit| edit.before != edit.after);
-        for edit in outcome.edits.values() {
+        // RocksDB looks for each key's place from where it put the last.
+        let mut edits: Vec<_> = outcome.edits.values().collect();
+        edits.sort_unstable_by_key(|edit| &edit.db_key);
+        for edit in edits {
             match &edit.after {
                 Some(entry) => outcome.writes.put(&edit.db_key, db::encode_entry(entry, &mut [0; 96])),
                 None => outcome.writes.delete(&edit.db_key),

@@ -89,6 +89,7 @@ impl Index {
 
     /// The committer's thread.
     pub fn run(&self) {
+        db::stop_counting();
         while let Some(jobs) = self.next_jobs() {
             let mut batch = Batch::new(self);
             let mut replies: Vec<_> = jobs.into_iter().map(|job| job(&mut batch)).collect();

@@ -51,6 +51,11 @@ pub fn open(path: &Path) -> Result<DB, rocksdb::Error> {
     DB::open(&options, path)
 }
 
+/// RocksDB otherwise counts each comparison of keys that this thread makes, and nobody reads the counts.
+pub fn stop_counting() {
+    rocksdb::perf::set_perf_stats(rocksdb::PerfStatsLevel::Disable);
+}
+
 pub fn bucket_prefix(kind: u8, bucket: BucketId) -> Vec<u8> {
     [&[kind][..], &bucket.0.to_be_bytes()].concat()
 }
@@ -234,6 +239,7 @@ pub fn scan_once(db: &DB, stretch: &Stretch, visit: impl FnMut(&[u8], &[u8]) -> 
 }
 
 fn walk(mut rows: DBRawIterator, from: &[u8], mut visit: impl FnMut(&[u8], &[u8]) -> Result<Step>) -> Result<()> {
+    stop_counting();
     rows.seek(from);
     while let Some((key, value)) = rows.item() {
         match visit(key, value)? {

@@ -49,22 +49,35 @@ impl Batch<'_> {
 
     fn put(&mut self, key: Key, head: Head) -> Result<()> {
         check_key(key.name).and(check_size(head.size)).and(self.check_bucket(key.bucket))?;
-        let slot = Slot::head(key);
         let loose = self.chunk_slot(key, head.version, 0);
-        self.adopt_one(key, loose);
-        let same = self.get(slot).filter(|old| (old.head.version, old.head.size) == (head.version, head.size));
-        let mut entry = same.unwrap_or_else(|| {
-            self.remove_head(key);
-            Entry::of_head(head)
-        });
-        if let Some(first) = self.get(loose).filter(|first| first.chunk_len() == head.chunk_len(0)) {
-            self.set(loose, None);
-            entry = Entry { head: entry.head, ..first };
-        }
-        self.set(slot, Some(entry));
+        let is_new_version = self.head_of(key, head.version).is_none() && self.get(loose).is_none();
+        let entry = match self.unstage(loose) {
+            // The usual put, whose chunk need never have an entry of its own.
+            Some(first) if is_new_version && first.chunk_len() == head.chunk_len(0) => {
+                self.remove_head(key);
+                Entry { head, ..self.admit(key, 0, first) }
+            }
+            staged => {
+                self.adopt(key, staged);
+                self.gather(key, head, loose)
+            }
+        };
+        self.set(Slot::head(key), Some(entry));
         let pin = self.check_pin(key, &head);
         self.set_head(key, Head { pinned: head.pinned && pin.is_ok(), ..head });
         pin.map_err(|refusal| Error::new(Kind::Full, format!("the object is stored, but not pinned: {refusal}")))
+    }
+
+    /// The entry for `head`, with the first chunk that it has already or finds `loose`. Any other head is removed.
+    fn gather(&mut self, key: Key, head: Head, loose: Slot) -> Entry {
+        let same = self.head_of(key, head.version).filter(|old| old.head.size == head.size);
+        let entry = same.unwrap_or_else(|| {
+            self.remove_head(key);
+            Entry::of_head(head)
+        });
+        let Some(first) = self.get(loose).filter(|first| first.chunk_len() == head.chunk_len(0)) else { return entry };
+        self.set(loose, None);
+        Entry { head: entry.head, ..first }
     }
 
     fn update(&mut self, key: Key, new: Head) -> Result<bool> {
@@ -165,10 +178,7 @@ impl Batch<'_> {
         match self.find(key, version, index) {
             Some((_, present)) if present.is_live(self.now_ms) => return Ok(()),
             Some(present) => (slot, chunk) = present,
-            None => {
-                self.note_place(key.chunk(version, index), chunk.place.expect("a chunk has a place"));
-                chunk.heat = if self.ledger.ghosts.take(key.tag, index) { HOT_HEAT } else { 0 };
-            }
+            None => chunk = self.admit(key, index, chunk),
         }
         match head {
             Some(head) if index == 0 && head.chunk_len(0) == chunk.chunk_len() && self.get(slot).is_none() => {
@@ -180,14 +190,26 @@ impl Batch<'_> {
         if head.is_some_and(|head| head.pinned) { self.set_state(slot, ChunkState::Pinned) } else { Ok(()) }
     }
 
-    fn adopt_one(&mut self, key: Key, slot: Slot) {
+    /// The entry of a chunk that is new to the index.
+    fn admit(&mut self, key: Key, index: u32, chunk: Entry) -> Entry {
+        self.note_place(key.chunk(chunk.head.version, index), chunk.place.expect("a chunk has a place"));
+        Entry { heat: if self.ledger.ghosts.take(key.tag, index) { HOT_HEAT } else { 0 }, ..chunk }
+    }
+
+    /// Takes a chunk off the stage. The caller must enter it.
+    fn unstage(&mut self, slot: Slot) -> Option<Entry> {
         let staged = self.index.staged.lock().get(&slot.tag).map(|chunk| chunk.entry);
-        if let Some(entry) = staged
-            && self.outcome.unstaged.insert(slot.tag)
-        {
-            // Its writer has its answer. A removed bucket drops it, and a pin that does not fit leaves it live.
-            let _ = self.add(key, 0, entry);
-        }
+        staged.filter(|_| self.outcome.unstaged.insert(slot.tag))
+    }
+
+    fn adopt(&mut self, key: Key, staged: Option<Entry>) {
+        // Its writer has its answer. A removed bucket drops it, and a pin that does not fit leaves it live.
+        drop(staged.map(|entry| self.add(key, 0, entry)));
+    }
+
+    fn adopt_one(&mut self, key: Key, slot: Slot) {
+        let staged = self.unstage(slot);
+        self.adopt(key, staged);
     }
 
     /// Stops waiting for the heads of the staged chunks that `wanted` picks.
