@@ -39,7 +39,7 @@ def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
         f"a file of {arguments.file_mib:,} MiB": partial(make_file, setup.scratch / "large", arguments.file_mib),
         f"{arguments.files:,} small files": partial(make_folder, setup.scratch / "small", arguments.files),
     }
-    capacity = GIB + 3 * max(arguments.file_mib * MIB, arguments.files * SMALL_FILE_BYTES.stop) // 2
+    capacity = GIB // 2 + 9 * max(arguments.file_mib * MIB, arguments.files * SMALL_FILE_BYTES.stop) // 8
     with start_node(setup, capacity, GIB) as node, start_minio(setup) as minio:
         node.env["HEADRACE_TRANSPORT"] = setup.transports[setup.networks()[0]]
         tools = (Headrace(node), Rclone(minio))

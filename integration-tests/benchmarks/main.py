@@ -6,6 +6,7 @@ Exits 1 if a target is missed, and 2 on a failure.
 import argparse
 import os
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -55,6 +56,7 @@ BENCHMARKS = TWO_HOSTS | {
 }
 ROOT = Path(__file__).resolve().parents[2]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR") or ROOT / "target")
+SCRATCH_GIB = 20
 MET, MISSED, FAILED = range(3)
 # Paths and hosts, which the page does not name.
 PRIVATE = {"benchmark", "scratch", "binaries", "page", "host", "shell", "keep_profile"}
@@ -152,6 +154,9 @@ def run_one(arguments: argparse.Namespace, defaults: argparse.Namespace) -> int:
 def run_all(arguments: argparse.Namespace) -> int:
     """Each benchmark has a process of its own, so that not even a peer's crash ends the run."""
     _, flags = TIME_LIMIT.parse_known_args(sys.argv[2:])
+    arguments.scratch.mkdir(parents=True, exist_ok=True)
+    if shutil.disk_usage(arguments.scratch).free < SCRATCH_GIB << 30:
+        print(f"warning: {arguments.scratch} has under {SCRATCH_GIB} GiB free, so some may fail", file=sys.stderr)
     lines, worst, began = [], MET, time.monotonic()
     for name in TWO_HOSTS if arguments.host else BENCHMARKS:
         print(f"\n== {name}", flush=True)

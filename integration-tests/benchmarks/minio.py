@@ -48,6 +48,8 @@ def start_minio(setup: Setup) -> Iterator[Minio]:
     host, folder = setup.host, setup.host.folder
     port, user, password = free_port(), "benchmark", secrets.token_hex(16)
     settings = {"ROOT_USER": user, "ROOT_PASSWORD": password, "BROWSER": "off", "UPDATE": "off"}
+    # By default a deleted object keeps its space for minutes.
+    settings["API_DELETE_CLEANUP_INTERVAL"] = "1s"
     env = {"HOME": str(folder), **{f"MINIO_{name}": value for name, value in settings.items()}}
     remote = {
         "TYPE": "s3",

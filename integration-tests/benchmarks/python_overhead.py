@@ -36,7 +36,7 @@ def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
     import python_callers
 
     title = "share of the Rust SDK's rate"
-    with start_node(setup, 8 * GIB, GIB) as node:
+    with start_node(setup, 4 * GIB, GIB) as node:
         node.env["HEADRACE_TRANSPORT"] = arguments.transport
         os.environ.update(node.env)
         for cell in setup.chosen(CELLS):
