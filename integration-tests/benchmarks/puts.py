@@ -8,7 +8,7 @@ from lone_node import start_node
 from report import Report
 from rounds import THROUGHPUT, Setup
 
-SECONDS = 0.4
+SECONDS = 0.3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,7 +14,7 @@ from processes import BenchmarkError, Words, output
 from report import Report
 from rounds import SAME_HOST, SERVER_CPU, Contender, Setup
 
-ROUNDS, SECONDS = 3, 0.25
+ROUNDS, SECONDS = 3, 0.2
 DEPTHS = (4, 8, 16, 32, 64)
 # A node has no switches for these. It loses a technique as it would on a machine that denies it.
 PR_SET_THP_DISABLE = 41

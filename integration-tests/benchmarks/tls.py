@@ -9,7 +9,7 @@ from processes import output
 from report import Report
 from rounds import THROUGHPUT, Setup
 
-SECONDS = 0.4
+SECONDS = 0.3
 SHARE_OF_PLAIN = 0.6
 MEMORY = 128 * MIB
 # Each has a cell, a working set, and the percentage of puts.
