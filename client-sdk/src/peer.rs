@@ -8,7 +8,7 @@ use headrace_proto::{
     grpc::BucketInfo,
 };
 
-pub use headrace_fabric::socket::tune_tcp;
+pub use headrace_fabric::{Pool, socket::tune_tcp};
 
 pub use crate::control::Channel;
 #[cfg(feature = "rdma")]

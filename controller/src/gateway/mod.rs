@@ -1,6 +1,7 @@
 //! `headrace s3-gateway`, which lets S3 clients read from Headrace, and `headrace s3-credentials`.
 
 mod access;
+mod memory;
 mod service;
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
@@ -11,6 +12,7 @@ use clap::{Args, builder::BoolishValueParser};
 use headrace::{Client, peer::tls};
 use hyper::{Method, Request, body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use s3s::{
     s3_error,
     service::{S3Service, S3ServiceBuilder},
@@ -23,7 +25,7 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use self::{access::Keys, service::Service};
+use self::{access::Keys, memory::Memory, service::Service};
 use crate::{
     Outcome,
     interrupt::interruptible,
@@ -60,15 +62,19 @@ impl Gateway {
             self.listen
         );
         let keys = Keys::new(client.clone()).await.context("the gateway needs a token that may read every bucket")?;
-        let mut builder = S3ServiceBuilder::new(Service::new(client.clone(), keys.clone()));
+        let memory = Memory::new();
+        let mut builder = S3ServiceBuilder::new(Service::new(client.clone(), keys.clone(), memory.clone()));
         builder.set_auth(keys.clone());
         builder.set_access(keys);
         builder.set_validation(access::AnyName);
 
+        // The usual soft limit is below `MAX_CONNECTIONS`.
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
         let listener = TcpListener::bind(self.listen).await;
         let listener = listener.with_context(|| format!("cannot listen on {}; pick another --listen", self.listen))?;
         output::print(&format!("listening on {}\n", listener.local_addr()?))?;
-        interruptible(accept(listener, builder.build(), certificate, output)).await
+        interruptible(accept(listener, builder.build(), memory, certificate, output)).await
     }
 }
 
@@ -84,6 +90,7 @@ fn follow(cert: PathBuf, key: PathBuf, output: Output) -> Result<Arc<ArcSwap<Tls
 async fn accept(
     listener: TcpListener,
     service: S3Service,
+    memory: Memory,
     certificate: Option<Arc<ArcSwap<TlsAcceptor>>>,
     output: Output,
 ) -> Result<Outcome> {
@@ -99,10 +106,12 @@ async fn accept(
             }
         };
         let (service, tls) = (service.clone(), certificate.as_ref().map(|certificate| certificate.load_full()));
+        let memory = memory.clone();
         // Whatever ends a connection, its client sees it, and nothing is left to do here.
         tokio::spawn(async move {
             let _seat = seat;
             tune(&socket)?;
+            let socket = memory.watch(socket);
             match tls {
                 Some(tls) => converse(tokio::time::timeout(STALL, tls.accept(socket)).await??, service).await,
                 None => converse(socket, service).await,

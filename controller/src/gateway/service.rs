@@ -11,12 +11,10 @@ use headrace::{Bytes, CHUNK_BYTES, Client, Entry, Head, Kind, ListOptions};
 use hyper::StatusCode;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use s3s::{S3, S3Error, S3ErrorCode, S3Request, S3Response, S3Result, dto::*, s3_error};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::OwnedSemaphorePermit;
 
-use super::access::Keys;
+use super::{access::Keys, memory::Memory};
 
-/// All downloads together hold at most this much. Further ones wait.
-const MEMORY_BYTES: usize = 512 << 20;
 /// S3 clients fetch many ranges at once, so each needs little.
 const READ_AHEAD_BYTES: usize = 2 * CHUNK_BYTES;
 const MAX_KEYS: i32 = 1000;
@@ -25,7 +23,7 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'
 pub struct Service {
     client: Client,
     keys: Keys,
-    memory: Arc<Semaphore>,
+    memory: Memory,
 }
 
 /// A piece of a download. It outlives the body's stream if the client is slow, and counts until it has been sent.
@@ -123,8 +121,8 @@ struct Listing {
 }
 
 impl Service {
-    pub fn new(client: Client, keys: Keys) -> Self {
-        Self { client, keys, memory: Arc::new(Semaphore::new(MEMORY_BYTES)) }
+    pub fn new(client: Client, keys: Keys, memory: Memory) -> Self {
+        Self { client, keys, memory }
     }
 
     async fn list(
@@ -164,7 +162,7 @@ impl S3 for Service {
         let input = request.input;
         let wanted = wanted!(input);
         let most = READ_AHEAD_BYTES + CHUNK_BYTES;
-        let mut memory = self.memory.clone().acquire_many_owned(most as u32).await.expect("never closed");
+        let mut memory = self.memory.take(most).await;
         let object = self.client.bucket(&input.bucket).open_for(&input.key, wanted.guess()).await.map_err(to_s3)?;
         let object = object.ok_or_else(|| s3_error!(NoSuchKey))?.with_read_ahead(READ_AHEAD_BYTES);
         let bytes = wanted.of(object.head())?;
