@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use bytes::Bytes;
-use futures::{StreamExt, future::join_all, stream};
+use futures::future::join_all;
 use headrace_fabric::Scatter;
 use headrace_proto::{Head, Partition, Result, connection::WINDOW, grpc::BucketInfo};
 
@@ -11,6 +11,7 @@ use crate::{
     Bucket, Buffers, PutOptions, Source,
     bucket::freeze,
     lookup::lookup,
+    pace,
     read::Wanted,
     route::Step,
     telemetry::Span,
@@ -91,6 +92,13 @@ impl Bucket {
     }
 
     async fn get_each(&self, items: Vec<(&str, Option<Scatter>)>) -> Vec<Got> {
+        let keys: Vec<_> = items.iter().map(|(key, _)| *key).collect();
+        let mut results = self.try_each(items).await;
+        pace::retry_crowded_out(self, &keys, &mut results).await;
+        results
+    }
+
+    async fn try_each(&self, items: Vec<(&str, Option<Scatter>)>) -> Vec<Got> {
         if items.len() <= WINDOW && !Span::is_wanted() {
             return match self.prepare().await {
                 Ok((info, step)) => volley::get_all(self, &info, &step, items).await,
@@ -136,7 +144,7 @@ impl Bucket {
             let calls = items
                 .into_iter()
                 .map(move |(position, item)| async move { (position, call(keys[position], item).await) });
-            stream::iter(calls).buffer_unordered(WINDOW).collect::<Vec<_>>()
+            pace::run_all(calls, self.timeout)
         });
         let mut results: Vec<_> = join_all(lanes).await.into_iter().flatten().collect();
         results.sort_unstable_by_key(|(position, _)| *position);

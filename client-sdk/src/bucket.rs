@@ -45,7 +45,7 @@ pub(crate) use with_info;
 pub struct Bucket {
     client: Client,
     named: Arc<Named>,
-    timeout: Duration,
+    pub(crate) timeout: Duration,
     deadline: Option<Instant>,
 }
 

@@ -43,6 +43,7 @@ mod lookup;
 mod membership;
 mod node;
 mod object;
+mod pace;
 #[doc(hidden)]
 pub mod peer;
 mod read;

@@ -1,0 +1,54 @@
+//! Keeps a batch from outrunning a slow link. There a full window takes longer than the timeout, so each call would
+//! time out in the queue, only for the next to take its place.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use futures::{StreamExt, stream, stream::FuturesUnordered};
+use headrace_proto::{Kind, connection::WINDOW};
+
+use crate::{Bucket, volley::Got};
+
+/// Calls at a time on the slowest link.
+const NARROWEST: usize = 4;
+
+/// Runs up to a window of `calls` at a time, and fewer while they take more than a quarter of `timeout`.
+pub(crate) async fn run_all<F: Future>(mut calls: impl Iterator<Item = F>, timeout: Duration) -> Vec<F::Output> {
+    let (mut running, mut outputs, mut window) = (FuturesUnordered::new(), Vec::new(), WINDOW);
+    let mut now = Instant::now();
+    loop {
+        for call in calls.by_ref().take(window.saturating_sub(running.len())) {
+            running.push(async move { (now, call.await) });
+        }
+        let Some((started, output)) = running.next().await else { return outputs };
+        outputs.push(output);
+        now = Instant::now();
+        window = match now - started {
+            took if took < timeout / 4 => WINDOW.min(window + 1),
+            took if took < timeout => NARROWEST.max(window - 1),
+            // The node may be sick, and fewer calls at a time would only take longer to fail.
+            _ => window,
+        };
+    }
+}
+
+/// If some gets were answered, those that timed out may only have queued behind them. This tries them again a few at a
+/// time, until one fails again.
+pub(crate) async fn retry_crowded_out(bucket: &Bucket, keys: &[&str], results: &mut [Got]) {
+    let timed_out = |(_, len): &Got| len.as_ref().is_err_and(|error| error.kind() == Kind::TimedOut);
+    if !results.iter().any(timed_out) || !results.iter().any(|(_, len)| len.is_ok()) {
+        return;
+    }
+    let (failed, mut retries) = (&AtomicBool::new(false), Vec::new());
+    for (key, got) in keys.iter().zip(results).filter(|(_, got)| timed_out(got)) {
+        retries.push(async move {
+            if !failed.load(Relaxed) {
+                *got = Box::pin(bucket.get_whole(key, got.0.take())).await;
+                failed.fetch_or(timed_out(got), Relaxed);
+            }
+        });
+    }
+    stream::iter(retries).for_each_concurrent(NARROWEST, std::convert::identity).await;
+}
