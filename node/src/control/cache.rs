@@ -13,7 +13,7 @@ use tokio_stream::wrappers::{ReceiverStream, WatchStream};
 use tonic::{Request, Response, Result};
 
 use super::Service;
-use crate::telemetry::counts;
+use crate::{data::Seat, telemetry::counts};
 
 #[tonic::async_trait]
 impl Cache for Service {
@@ -24,6 +24,8 @@ impl Cache for Service {
             counts::fallback();
         }
         let node = &self.0;
+        // A full node can only hang up on the data plane, so the client learns why here.
+        drop(Seat::take(node.clone())?);
         let ticket = node.tickets.issue(caller)?.to_string();
         Ok(Session { node: node.id.to_string(), ticket, ..node.session_offer.clone() }.into())
     }

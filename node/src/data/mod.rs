@@ -14,6 +14,7 @@ use futures::future::OptionFuture;
 use headrace_fabric::socket;
 use headrace_proto::{Ticket, connection::WINDOW, grpc::Session};
 pub use rdma::{Rdma, RdmaSettings};
+pub use session::Seat;
 pub use stream::LoanLimit;
 pub use tickets::Tickets;
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};

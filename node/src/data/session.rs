@@ -45,9 +45,8 @@ pub struct Seat(pub Arc<Node>);
 impl Seat {
     pub fn take(node: Arc<Node>) -> Result<Self> {
         let taken = node.sessions.fetch_add(1, Relaxed);
-        Some(Self(node))
-            .filter(|_| taken < MAX_SESSIONS)
-            .ok_or_else(|| Error::unavailable("the node has too many sessions"))
+        let full = "it has 16,384 sessions, which is its limit; close idle clients, or lower their HEADRACE_FLOWS";
+        Some(Self(node)).filter(|_| taken < MAX_SESSIONS).ok_or_else(|| Error::unavailable(full))
     }
 
     /// How long a transfer may make no progress.
