@@ -110,8 +110,8 @@ impl Node {
     }
 
     /// A link to [start](Link::start) calls on, if one is open.
-    pub fn open_stream_link(self: &Arc<Self>) -> Option<Link> {
-        self.pick(&mut self.state.lock()).filter(Link::is_stream)
+    pub fn open_link(self: &Arc<Self>) -> Option<Link> {
+        self.pick(&mut self.state.lock())
     }
 
     /// Makes one gRPC call, unless the node is known to be down.

@@ -36,9 +36,11 @@ pub(crate) async fn get_all(
     };
     // Gives the target back unless a link to `member` is ready.
     let ask = |position: usize, member: Option<u16>, search, mut target: Option<Scatter>| {
-        let Some(link) = member.and_then(|member| view.node(member).open_stream_link()) else { return Err(target) };
+        let Some(link) = member.and_then(|member| view.node(member).open_link()) else { return Err(target) };
+        let Some(payload) = link.name_target(target.as_ref()) else { return Err(target) };
         let wanted = Wanted::all_into(target.as_ref());
-        let (request, body) = Reader { bucket, info, key: keys[position] }.ask_current(view, &wanted, &mut target);
+        let (mut request, body) = Reader { bucket, info, key: keys[position] }.ask_current(view, &wanted, &mut target);
+        request.payload = payload;
         let waiting = link.start(request, body, step.deadline, Done::Among(position, answered.clone()));
         Ok(Try { waiting, wanted, search, target })
     };

@@ -21,7 +21,7 @@ pub(crate) use calls::{Done, Outcome};
 use headrace_fabric::Scatter;
 use headrace_proto::{
     CHUNK_BYTES, Error, Result,
-    frame::{Reply, Request, Sums},
+    frame::{Payload, Reply, Request, Sums},
 };
 use tokio::{
     sync::{mpsc, oneshot},
@@ -108,11 +108,13 @@ impl Link {
     }
 
     /// `body` is back in place, and out of every transfer's reach, when this returns.
-    pub async fn call(&self, request: Request, body: &mut Body, deadline: Instant) -> Result<Answer> {
-        match &self.0.staging {
-            Some(staging) => Box::pin(staging.call(self, request, body, deadline)).await,
-            None => self.send(request, body, deadline).await,
+    pub async fn call(&self, mut request: Request, body: &mut Body, deadline: Instant) -> Result<Answer> {
+        if let Some(staging) = &self.0.staging
+            && let Some(len) = staging.name_in_place(&mut request, body)?
+        {
+            return Box::pin(staging.call_bounced(self, request, body, len, deadline)).await;
         }
+        self.send(request, body, deadline).await
     }
 
     async fn send(&self, request: Request, body: &mut Body, deadline: Instant) -> Result<Answer> {
@@ -124,9 +126,9 @@ impl Link {
         outcome.answer
     }
 
-    /// Whether [`Self::start`] will do for a call, as it does on every byte stream.
-    pub fn is_stream(&self) -> bool {
-        self.0.staging.is_none()
+    /// How a get of a whole object names its target, if [`Self::start`] will do for it, as on every byte stream.
+    pub fn name_target(&self, target: Option<&Scatter>) -> Option<Payload> {
+        self.0.staging.as_ref().map_or(Some(Payload::Inline), |staging| staging.name_target(target?))
     }
 
     /// Hands a call to the driver.

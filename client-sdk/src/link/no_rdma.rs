@@ -2,8 +2,12 @@
 
 use std::sync::Arc;
 
-use headrace_fabric::Region;
-use headrace_proto::{Error, NodeId, Result, frame::Request, grpc::NicStatus};
+use headrace_fabric::{Region, Scatter};
+use headrace_proto::{
+    Error, NodeId, Result,
+    frame::{Payload, Request},
+    grpc::NicStatus,
+};
 use tokio::time::Instant;
 
 use super::{Answer, Body, Link};
@@ -40,7 +44,15 @@ impl Rails {
 pub(super) enum Staging {}
 
 impl Staging {
-    pub async fn call(&self, _: &Link, _: Request, _: &mut Body, _: Instant) -> Result<Answer> {
+    pub fn name_in_place(&self, _: &mut Request, _: &mut Body) -> Result<Option<usize>> {
+        match *self {}
+    }
+
+    pub fn name_target(&self, _: &Scatter) -> Option<Payload> {
+        match *self {}
+    }
+
+    pub async fn call_bounced(&self, _: &Link, _: Request, _: &mut Body, _: usize, _: Instant) -> Result<Answer> {
         match *self {}
     }
 }

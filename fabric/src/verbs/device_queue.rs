@@ -89,6 +89,13 @@ impl AsFd for Events {
     }
 }
 
+/// The completions that raise an event.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(super) enum WakeOn {
+    Messages,
+    Anything,
+}
+
 pub(super) struct DeviceQueue {
     // Each field drops before those below it, which it uses.
     queue_pair: ProcessBound<BasicQueuePair>,
@@ -98,7 +105,7 @@ pub(super) struct DeviceQueue {
     pub endpoint: Endpoint,
     pub inline_bytes: u32,
     gid_index: u8,
-    armed: bool,
+    armed: Option<WakeOn>,
 }
 
 impl DeviceQueue {
@@ -146,7 +153,7 @@ impl DeviceQueue {
             endpoint,
             inline_bytes,
             gid_index: address.index,
-            armed: false,
+            armed: None,
         })
     }
 
@@ -205,13 +212,14 @@ impl DeviceQueue {
         Ok(unsafe { std::slice::from_raw_parts(first, count) })
     }
 
-    /// Makes `events` readable at the next completion, unless it is readable already.
-    pub fn arm(&mut self) -> io::Result<()> {
-        if std::mem::replace(&mut self.armed, true) {
+    /// Makes `events` readable at the next such completion, unless it is readable already.
+    pub fn arm(&mut self, wake_on: WakeOn) -> io::Result<()> {
+        if self.armed >= Some(wake_on) {
             return Ok(());
         }
+        self.armed = Some(wake_on);
         // SAFETY: `self` owns the queue.
-        check(unsafe { sys::ibv_req_notify_cq(self.completions.cq().as_ptr(), 0) })
+        check(unsafe { sys::ibv_req_notify_cq(self.completions.cq().as_ptr(), (wake_on == WakeOn::Messages).into()) })
     }
 
     pub fn take_event(&mut self) -> io::Result<()> {
@@ -226,7 +234,7 @@ impl DeviceQueue {
             }
             sys::ibv_ack_cq_events(self.completions.cq().as_ptr(), 1);
         }
-        self.armed = false;
+        self.armed = None;
         Ok(())
     }
 }

@@ -35,6 +35,12 @@ pub struct Counters {
     pub read_bytes: AtomicU64,
     /// Posts to a send queue, each of any number of work requests.
     pub doorbells: AtomicU64,
+    /// Work requests posted to a send queue, completed or not.
+    pub posted: AtomicU64,
+    /// Entries taken from completion queues.
+    pub completions: AtomicU64,
+    /// Events taken, each of which cost an interrupt and a system call.
+    pub wakeups: AtomicU64,
 }
 
 /// One port of an RDMA device, with a protection domain of its own: its queue pairs reach only memory that was

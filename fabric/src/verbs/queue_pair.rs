@@ -11,7 +11,7 @@ use bytes::Bytes;
 use rdma_mummy_sys::{ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wc, ibv_wc_status, ibv_wr_opcode, rdma_t};
 use sideway::ibverbs::completion::WorkCompletionStatus;
 
-use super::device_queue::{DeviceQueue, SEND_QUEUE_DEPTH};
+use super::device_queue::{DeviceQueue, SEND_QUEUE_DEPTH, WakeOn};
 use super::messages::{Messages, SLOTS};
 use super::{Endpoint, Error, Events, Nic, PeerAccess, Remote};
 use crate::Scatter;
@@ -21,6 +21,8 @@ const BATCH: usize = 32;
 /// A completion also retires all requests before it, so few need one. This many in a row go without at most, which
 /// leaves the rest of the send slots free.
 const MOST_UNSIGNALLED: usize = SLOTS / 2;
+/// Letting go of the sources of writes is not worth an interrupt up to this size.
+const UNHURRIED_BYTES: usize = 16 << 10;
 /// Receives have their slot as id. Other requests count up from here.
 const FIRST_SEND_ID: u64 = SLOTS as u64;
 const NO_MEMORY: ibv_sge = ibv_sge { addr: 0, length: 0, lkey: 0 };
@@ -39,6 +41,8 @@ pub struct QueuePair {
     posted: usize,
     oldest_id: u64,
     unsignalled: usize,
+    sources_held: usize,
+    spares_events: bool,
     finished_reads: VecDeque<(u64, Scatter)>,
     failure: Option<Error>,
 }
@@ -76,6 +80,8 @@ impl QueuePair {
             posted: 0,
             oldest_id: FIRST_SEND_ID,
             unsignalled: 0,
+            sources_held: 0,
+            spares_events: false,
             finished_reads: VecDeque::new(),
             failure: None,
         };
@@ -99,6 +105,12 @@ impl QueuePair {
 
     pub fn events(&self) -> Events {
         self.device.events.clone()
+    }
+
+    /// From now on, the end of a few small sends or writes raises no event, and on some devices nor does their failure.
+    /// The caller polls now and then for as long as they [hold their sources](Self::sources_held).
+    pub fn spare_events(&mut self) {
+        self.spares_events = true;
     }
 
     /// Copies the front of `bytes` into the stream and returns how much there was room for. Room returns in `poll`.
@@ -131,8 +143,14 @@ impl QueuePair {
     pub fn write(&mut self, source: Bytes, destination: impl IntoIterator<Item = Remote>) -> Result<(), Error> {
         if self.queue_transfer([&source[..]], destination, Operation::Write)? {
             self.hold(Owned::Source { _until_written: source });
+            self.sources_held += 1;
         }
         Ok(())
+    }
+
+    /// How many of the latest writes still hold their sources.
+    pub fn sources_held(&self) -> usize {
+        self.sources_held
     }
 
     /// Fills all of registered `memory` from the front of `source`. It comes back with its tag from
@@ -162,7 +180,10 @@ impl QueuePair {
             self.fail(error);
             &[]
         });
-        completions.iter().for_each(|completion| self.complete(completion));
+        if !completions.is_empty() {
+            self.device.nic.counters().completions.fetch_add(completions.len() as u64, Relaxed);
+            completions.iter().for_each(|completion| self.complete(completion));
+        }
 
         // A message that is still queued returns the credits anyway.
         if self.work.len() == self.posted && self.messages.start_credit_message() {
@@ -177,7 +198,7 @@ impl QueuePair {
     /// Call this when `poll` found nothing. If it returns true, [`Self::events`] will become readable at the next
     /// completion. Otherwise it has polled one, to be dealt with first.
     pub fn may_wait(&mut self) -> Result<bool, Error> {
-        if let Err(error) = self.device.arm() {
+        if let Err(error) = self.device.arm(self.wake_on()) {
             self.fail(error);
         }
         self.poll().map(|completed| !completed)
@@ -185,6 +206,7 @@ impl QueuePair {
 
     /// Call this when [`Self::events`] has become readable, and then poll.
     pub fn take_event(&mut self) {
+        self.device.nic.counters().wakeups.fetch_add(1, Relaxed);
         if let Err(error) = self.device.take_event() {
             self.fail(error);
         }
@@ -198,6 +220,19 @@ impl QueuePair {
             Owned::Destination { tag, memory } => Some((tag, memory)),
             _ => None,
         }))
+    }
+
+    fn wake_on(&self) -> WakeOn {
+        let add_written = |written: usize, work: &Work| match work.operation {
+            Operation::Send => Some(written),
+            Operation::Write(_) => Some(written + work.local.length as usize),
+            Operation::Read(_) => None,
+        };
+        // With more work than slots, some of it may be waiting for room.
+        let is_unhurried = self.spares_events
+            && self.work.len() < SLOTS
+            && self.work.iter().try_fold(0, add_written).is_some_and(|written| written <= UNHURRIED_BYTES);
+        if is_unhurried { WakeOn::Messages } else { WakeOn::Anything }
     }
 
     /// Queues a request for each stretch that is contiguous on both sides, or none on error. Returns whether any.
@@ -257,6 +292,7 @@ impl QueuePair {
                 }
                 Operation::Send => {
                     request.opcode = ibv_wr_opcode::IBV_WR_SEND_WITH_IMM;
+                    request.send_flags = ibv_send_flags::IBV_SEND_SOLICITED.0;
                     request.imm_data_invalidated_rkey_union.imm_data = self.messages.take_credits_owed().to_be();
                     if (1..=self.device.inline_bytes).contains(&work.local.length) {
                         request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
@@ -283,6 +319,7 @@ impl QueuePair {
             }
         }
         self.posted += count;
+        self.device.nic.counters().posted.fetch_add(count as u64, Relaxed);
         self.device.nic.counters().doorbells.fetch_add(1, Relaxed);
         // SAFETY: the chain was just written. `work` and `messages` own the memory that it names until a completion
         // retires it, and outlive `device`.
@@ -333,7 +370,8 @@ impl QueuePair {
             match work.owned {
                 Owned::SendSlot => self.messages.oldest_message_sent(),
                 Owned::Destination { tag, memory } => self.finished_reads.push_back((tag, memory)),
-                Owned::Nothing | Owned::Source { .. } => {}
+                Owned::Source { .. } => self.sources_held -= 1,
+                Owned::Nothing => {}
             }
         }
     }

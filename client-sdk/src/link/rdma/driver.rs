@@ -140,8 +140,10 @@ impl Driver {
             self.framed.push(&frame, if let Body::Source { sums, .. } = &call.body { sums } else { &[] });
         }
         let was_full = self.framed.unsent_bytes() >= UNSENT_BYTES;
+        // With no reply to come, another turn would find nothing.
+        let is_quiet = !completed || !self.calls.connection.expects_reply();
         // A failure shows again in the next turn, after the frames that came with it.
-        let may_wait = self.framed.flush(!completed).unwrap_or(false);
+        let may_wait = self.framed.flush(is_quiet).unwrap_or(false);
         self.calls.arm_timer(context);
         let has_room_again = was_full && self.framed.unsent_bytes() < UNSENT_BYTES;
         if may_wait && hung_up.is_pending() && !has_room_again { Poll::Pending } else { Poll::Ready(Ok(())) }

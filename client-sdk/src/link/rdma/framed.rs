@@ -96,5 +96,8 @@ pub fn nic_status(nic: &Nic) -> NicStatus {
         reads: counters.reads.load(Relaxed),
         read_bytes: counters.read_bytes.load(Relaxed),
         doorbells: counters.doorbells.load(Relaxed),
+        posted: counters.posted.load(Relaxed),
+        completions: counters.completions.load(Relaxed),
+        wakeups: counters.wakeups.load(Relaxed),
     }
 }

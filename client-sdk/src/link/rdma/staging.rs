@@ -34,7 +34,8 @@ pub(in crate::link) struct Staging {
 }
 
 impl Staging {
-    pub async fn call(&self, link: &Link, mut request: Request, body: &mut Body, deadline: Instant) -> Result<Answer> {
+    /// Names the memory of `body` in `request`, if the NIC can reach all of it. Otherwise returns how much must bounce.
+    pub fn name_in_place(&self, request: &mut Request, body: &mut Body) -> Result<Option<usize>> {
         let (len, pieces) = match body {
             Body::None => (0, Some(SmallVec::new())),
             Body::Source { bytes, .. } => (bytes.len(), self.pieces(bytes.slices())),
@@ -49,12 +50,26 @@ impl Staging {
                 }
             }
         };
-        if let Some(pieces) = pieces {
-            request.payload = self.payload(pieces, body);
-            return link.send(request, body, deadline).await;
-        }
-        // The caller's memory stays here, so this may end at any moment: the driver keeps the copy for as long as needed.
-        let bounced = timeout_at(deadline, Box::pin(self.bounce(link, request, body, len, deadline))).await;
+        let Some(pieces) = pieces else { return Ok(Some(len)) };
+        request.payload = self.payload(pieces, body);
+        Ok(None)
+    }
+
+    /// The name of a get's whole target, if the NIC can reach all of it.
+    pub fn name_target(&self, target: &Scatter) -> Option<Payload> {
+        Some(Payload::Remote { pieces: self.target_pieces(target, target.len())?, may_pull: self.may_pull })
+    }
+
+    /// The caller's memory stays here, so this may end at any moment: the driver keeps the copy for as long as needed.
+    pub async fn call_bounced(
+        &self,
+        link: &Link,
+        request: Request,
+        body: &mut Body,
+        len: usize,
+        deadline: Instant,
+    ) -> Result<Answer> {
+        let bounced = timeout_at(deadline, self.bounce(link, request, body, len, deadline)).await;
         bounced.unwrap_or_else(|_| Err(Error::new(Kind::TimedOut, "the deadline passed")))
     }
 

@@ -5,14 +5,13 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::HashMap,
+    collections::{HashMap, VecDeque},
     convert::Infallible,
     pin::pin,
     rc::Rc,
     time::Duration,
 };
 
-use bytes::Bytes;
 use headrace::peer::framed::{Framed, from_wire, to_wire, unavailable};
 use headrace_fabric::Scatter;
 use headrace_proto::{
@@ -47,6 +46,7 @@ pub async fn serve(seat: Seat, caller: Caller, may_pull: bool, framed: Framed, l
         may_pull,
         window: Window::new(),
         accepts_requests: Cell::new(true),
+        charges: RefCell::default(),
         reads: RefCell::default(),
         next_read: Cell::new(0),
         has_work: Notify::new(),
@@ -84,22 +84,12 @@ struct Link {
     may_pull: bool,
     window: Window,
     accepts_requests: Cell<bool>,
+    /// What the session is charged for each WRITE that still holds its blocks, oldest first.
+    charges: RefCell<VecDeque<[Permit; 2]>>,
     reads: RefCell<HashMap<u64, oneshot::Sender<Scatter>>>,
     next_read: Cell<u64>,
     has_work: Notify,
     became_busy: Notify,
-}
-
-/// Blocks, with what the session is charged for them until they have been written.
-struct Charged {
-    data: Bytes,
-    _permits: [Permit; 2],
-}
-
-impl AsRef<[u8]> for Charged {
-    fn as_ref(&self) -> &[u8] {
-        &self.data
-    }
 }
 
 impl Link {
@@ -125,7 +115,11 @@ impl Link {
 
     /// Returns whether there is nothing more to do for now.
     fn turn(self: &Rc<Self>, framed: &mut Framed) -> Result<bool> {
+        // So that replies share the doorbell of their WRITEs.
+        framed.queue_unsent();
         let completed = framed.queue_pair.poll().map_err(unavailable)?;
+        let ended_writes = self.charges.borrow().len() - framed.queue_pair.sources_held();
+        self.charges.borrow_mut().drain(..ended_writes);
         while let Some((tag, memory)) = framed.queue_pair.finished_read() {
             let _ = self.reads.borrow_mut().remove(&tag).expect("every read is awaited").send(memory);
         }
@@ -157,6 +151,9 @@ impl Link {
                 self.became_busy.notified().await;
             }
             sleep(HEARTBEAT).await;
+            // Small WRITEs end without an event, and may be all that keeps the window from being idle.
+            self.has_work.notify_one();
+            yield_now().await;
             if !self.window.is_idle() && self.with(|framed| Ok(framed.unsent_bytes())) == Ok(0) {
                 self.push(&Frame::Alive);
             }
@@ -186,9 +183,9 @@ impl Link {
                     let delivery = match pulled.then(|| framed.queue_pair.nic().remote(&blocks.data)).flatten() {
                         Some(remote) => Delivery::Resident(to_wire(remote)),
                         None => {
-                            let data = Bytes::from_owner(Charged { data: blocks.data, _permits: [slot, share] });
-                            let written = framed.queue_pair.write(data, pieces.iter().map(from_wire));
+                            let written = framed.queue_pair.write(blocks.data, pieces.iter().map(from_wire));
                             written.map_err(|error| Error::invalid(error.to_string()))?;
+                            self.charges.borrow_mut().push_back([slot, share]);
                             Delivery::Pushed(len as u32)
                         }
                     };

@@ -191,6 +191,7 @@ impl Node {
         let access = if may_pull { PeerAccess::Read } else { PeerAccess::None };
         let mut queue_pair = QueuePair::new(&port.nic, gid.into(), access).map_err(unavailable)?;
         queue_pair.connect(&peer).map_err(unavailable)?;
+        queue_pair.spare_events();
 
         let (lifeline, stream): (Lifeline, _) = mpsc::channel(1);
         let endpoint = framed::encode_endpoint(&queue_pair.endpoint());
