@@ -17,6 +17,7 @@ mod node;
 pub mod origins;
 mod ports;
 mod process;
+pub mod strain;
 mod support;
 pub mod vm;
 mod workload;
@@ -32,9 +33,9 @@ pub use loops::expect_last_puts_after_tight_loops;
 pub use network::{Host, Network};
 pub use node::{Node, NodeSpec, TOKEN};
 pub use ports::Ports;
-pub use process::{Process, binary, command, in_own_process, with_own_mounts};
+pub use process::{Process, allow_many_files, binary, command, in_own_process, with_own_mounts};
 pub use support::{
     GIB, KIB, MIB, PATIENCE, assert_fails, assert_mentions, block_on, create_bucket, create_bucket_with, eventually,
-    http_get, runtime, seeded, setting, wait_until,
+    http_get, quick_or_full, runtime, seeded, setting, wait_until,
 };
 pub use workload::Workload;

@@ -33,6 +33,11 @@ impl Network {
         format!("{SUBNET}.1")
     }
 
+    /// Limits all that passes between this namespace's processes over TCP to 40 Mb/s.
+    pub fn slow_down_loopback(&self) {
+        shell(&[], "ip link set lo mtu 1500; tc qdisc add dev lo root tbf rate 40mbit burst 64kb latency 50ms");
+    }
+
     pub fn add_host(&self) -> Host {
         self.last_host.update(|last| last + 1);
         let number = self.last_host.get();

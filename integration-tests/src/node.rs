@@ -217,6 +217,14 @@ impl Node {
         status.expect("the node answers").into_inner()
     }
 
+    /// Checks the most memory that a node with `--memory 64MiB` has had, given the most chunks that it has held.
+    #[track_caller]
+    pub fn expect_memory_within_bound(&self, chunks: usize) {
+        let (peak, bound) = (self.peak_rss_bytes(), ((64 + 256) << 20) + 80 * chunks);
+        println!("the node's memory peaked at {} MiB", peak >> 20);
+        assert!(peak <= bound, "the node took {peak} bytes, above its bound of {bound}");
+    }
+
     /// The CLI of the user who runs this node.
     pub fn cli(&self) -> Cli {
         Cli::at_home(self.home.clone()).with_config(&self.config())

@@ -3,6 +3,7 @@
 use std::{
     ffi::OsStr,
     fs,
+    os::unix::fs::FileTypeExt,
     path::PathBuf,
     process::{Child, Command, ExitStatus, Stdio},
     sync::{LazyLock, mpsc},
@@ -10,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
 use tempfile::NamedTempFile;
 
 use crate::wait_until;
@@ -39,6 +40,12 @@ pub fn command(words: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
         }
     }
     command
+}
+
+/// Raises this process's limit on open files as far as it may.
+pub fn allow_many_files() {
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).expect("the hard limit is allowed");
 }
 
 /// Runs the calling test again in a process that it has to itself, where `body`, a closure written in it, runs.
@@ -164,6 +171,14 @@ impl Process {
         memory_bytes(std::process::id(), "VmHWM:")
     }
 
+    pub fn own_rss_bytes() -> usize {
+        memory_bytes(std::process::id(), "VmRSS:")
+    }
+
+    pub fn own_open_files() -> usize {
+        fs::read_dir("/proc/self/fd").expect("the process runs").count()
+    }
+
     /// User and system time of all its threads.
     pub fn cpu_time(&self) -> Duration {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.pid())).expect("the process runs");
@@ -174,6 +189,11 @@ impl Process {
     /// How many files and sockets it has open.
     pub fn open_files(&self) -> usize {
         self.entries("fd").count()
+    }
+
+    pub fn open_sockets(&self) -> usize {
+        let is_socket = |file: &fs::DirEntry| fs::metadata(file.path()).is_ok_and(|it| it.file_type().is_socket());
+        self.entries("fd").filter(is_socket).count()
     }
 
     fn entries(&self, folder: &str) -> impl Iterator<Item = fs::DirEntry> {

@@ -69,6 +69,11 @@ pub fn setting(variable: &str, default: u64) -> u64 {
     std::env::var(variable).map_or(default, |text| text.trim().parse().expect("the setting is a whole number"))
 }
 
+/// A size for CI, or with `HEADRACE_TEST_FULL_SIZE=1` the one for the long tests.
+pub fn quick_or_full<T>(quick: T, full: T) -> T {
+    if setting("HEADRACE_TEST_FULL_SIZE", 0) == 0 { quick } else { full }
+}
+
 /// Random numbers from `HEADRACE_TEST_SEED`.
 pub fn seeded() -> fastrand::Rng {
     let seed = setting("HEADRACE_TEST_SEED", 1);

@@ -19,6 +19,12 @@ def doomed_node():
 
 
 @pytest.fixture
+def small_node():
+    with running_node("64MiB") as node:
+        yield node
+
+
+@pytest.fixture
 def client(node):
     with node.client() as client:
         yield client

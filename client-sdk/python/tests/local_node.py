@@ -13,11 +13,25 @@ ROOT = Path(__file__).parents[3]
 NODE = (
     os.environ.get("HEADRACE_TEST_NODE") or ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/headrace-node"
 )
+# tcp, tls, local or rdma.
 TRANSPORT = os.environ.get("HEADRACE_TEST_TRANSPORT", "tcp")
+FULL_SIZE = os.environ.get("HEADRACE_TEST_FULL_SIZE", "0") != "0"
 LISTEN = ["192.0.2.1:0", "--trusted-network"] if TRANSPORT == "rdma" else ["127.0.0.1:0"]
 TOKEN = "a-token-for-tests"
 
 bucket_numbers = itertools.count()
+
+
+def make_certificate(folder, name):
+    cert, key = folder / "cert.pem", folder / "key.pem"
+    issue = f"openssl req -x509 -nodes -newkey ed25519 -subj /CN=test -addext subjectAltName={name}"
+    subprocess.run([*issue.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
+    return cert, key
+
+
+def memory_mib(pid, field):
+    status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return int(status[field].split()[0]) / 1024
 
 
 class Node:
@@ -26,12 +40,32 @@ class Node:
         self.origins = Path(folder, "origins")
         self.origins.mkdir(parents=True)
         flags += ["--origin-root", self.origins]
+        self.options = {"token": TOKEN, "transport": TRANSPORT}
+        if TRANSPORT == "tls":
+            cert, key = make_certificate(Path(folder), "DNS:cache.test")
+            flags += ["--tls-cert", cert, "--tls-key", key, "--tls-ca", cert]
+            self.options |= {"transport": "tcp", "tls_ca": str(cert), "tls_name": "cache.test"}
+        self.command = [program, *flags]
+        self.start(*LISTEN)
+
+    def start(self, *listen):
         plain = {name: value for name, value in os.environ.items() if not name.startswith("HEADRACE_")}
-        self.process = subprocess.Popen([program, *flags, "--listen", *LISTEN], stdout=subprocess.PIPE, env=plain)
+        self.process = subprocess.Popen([*self.command, "--listen", *listen], stdout=subprocess.PIPE, env=plain)
         line = self.process.stdout.readline().decode()
         assert line.startswith("listening on "), "the node did not start"
-        self.options = {"endpoint": line.split()[-1], "token": TOKEN, "transport": TRANSPORT}
+        self.options["endpoint"] = line.split()[-1]
         self.variables = {f"HEADRACE_{name.upper()}": value for name, value in self.options.items()}
+
+    def other_address(self):
+        """Where the node can be started again."""
+        return self.options["endpoint"].replace("127.0.0.1", "127.0.0.2")
+
+    def turn_over(self, bucket):
+        """Writes more than a node of 64 MiB holds. It goes by the local transport, which no slow link holds up."""
+        filler = self.client(transport="local").bucket(bucket)
+        for number in range(96):
+            filler.put(f"filler-{number}", bytes(1 << 20))
+        assert not filler.exists("filler-0")
 
     def client(self, kind=None, **options):
         # Not at the top, because the tests of installing run without the package.

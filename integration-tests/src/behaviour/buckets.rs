@@ -1,11 +1,11 @@
 //! Buckets, status, and calls that are refused.
 
-use std::time::Duration;
+use std::{future::poll_fn, pin::pin, task::Poll, time::Duration};
 
-use headrace::{BucketInfo, Client, Kind, ListOptions, MAX_KEY_BYTES, PutOptions, Transport};
+use headrace::{BucketInfo, CHUNK_BYTES, Client, Kind, ListOptions, MAX_KEY_BYTES, PutOptions, Transport};
 
 use super::Scene;
-use crate::{GIB, assert_fails, create_bucket_with, eventually};
+use crate::{Content, GIB, assert_fails, create_bucket_with, eventually};
 
 pub async fn buckets_are_separate_and_listed(scene: &Scene) {
     let client = &scene.client;
@@ -55,6 +55,25 @@ pub async fn a_bucket_made_again_starts_empty(scene: &Scene) {
     }
     admin.remove_bucket(bucket.name()).await.unwrap();
     assert_fails(bucket.get("key").await, Kind::NoSuchBucket, &[]);
+}
+
+pub async fn a_get_that_races_its_buckets_replacement_has_the_new_size(scene: &Scene) {
+    let (bucket, admin) = (create_bucket_with(&scene.client, scene.sibling()).await, scene.other_client());
+    let mut stored = Content::new(0, CHUNK_BYTES + 10).put(&bucket, "key").await;
+    for len in [CHUNK_BYTES + 20, 10] {
+        // Polled once and woken, the get has a head that it has yet to look at.
+        let (mut get, mut asked) = (pin!(bucket.get("key")), false);
+        let head_arrives = poll_fn(|context| match std::mem::replace(&mut asked, true) {
+            false => get.as_mut().poll(context).map(|_| panic!("the get did not wait for its node")),
+            true => Poll::Ready(()),
+        });
+        head_arrives.await;
+        admin.remove_bucket(bucket.name()).await.unwrap();
+        let remade = create_bucket_with(&admin, scene.sibling()).await;
+        stored = Content::new(stored.seed + 1, len).put(&remade, "key").await;
+        stored.check(&get.await.unwrap().expect("the new bucket has the key"));
+    }
+    admin.remove_bucket(bucket.name()).await.unwrap();
 }
 
 pub async fn bad_calls_name_their_fix(scene: &Scene) {

@@ -8,11 +8,11 @@ use crate::{KIB, assert_fails};
 
 const MARKER: u8 = 0xa5;
 
-pub(super) fn mark(bytes: &mut [u8]) {
+pub(crate) fn mark(bytes: &mut [u8]) {
     bytes.copy_from_slice(&vec![MARKER; bytes.len()]);
 }
 
-pub(super) fn is_marked(bytes: &[u8]) -> bool {
+pub(crate) fn is_marked(bytes: &[u8]) -> bool {
     bytes == vec![MARKER; bytes.len()]
 }
 

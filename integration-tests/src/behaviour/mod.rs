@@ -45,6 +45,7 @@ macro_rules! behaviour_suite {
             listing::odd_keys_stay_text
             buckets::buckets_are_separate_and_listed
             buckets::a_bucket_made_again_starts_empty
+            buckets::a_get_that_races_its_buckets_replacement_has_the_new_size
             buckets::bad_calls_name_their_fix
             interrupted::a_buffer_is_left_alone_after_its_call_timed_out
             interrupted::deadlines_cut_transfers_cleanly

@@ -4,6 +4,7 @@ mod bench;
 mod cluster;
 mod doctor;
 mod drives;
+mod faults;
 mod folders;
 mod objects;
 mod output_files;
@@ -12,7 +13,7 @@ mod usage;
 
 use std::{fs, path::Path};
 
-use headrace_integration_tests::{Cli, Content, Node, Output, assert_mentions};
+use headrace_integration_tests::{Cli, Content, Node, Output, Process, assert_mentions, wait_until};
 
 /// A node with the bucket `b`, and its user.
 fn start() -> (Node, Cli) {
@@ -40,6 +41,18 @@ fn shell(cli: &Cli, line: &str) -> Output {
     let binary = headrace_integration_tests::binary("headrace");
     let path = format!("{}:{}", binary.parent().unwrap().display(), std::env::var("PATH").unwrap());
     Output::of(cli.program("bash").env("PATH", path).args(["-euo", "pipefail", "-c", line]))
+}
+
+/// Starts a get that replaces the file `a`, and stops its process while the new file is unfinished.
+fn stop_halfway(cli: &Cli, arguments: &[&str]) -> Process {
+    let is_unfinished = || names(cli.home()).iter().any(|name| name.starts_with('.'));
+    wait_until("a get is caught halfway", || {
+        fs::write(cli.home().join("a"), "old").unwrap();
+        let mut get = Process::spawn("get", cli.command(arguments));
+        wait_until("the get writes or ends", || (is_unfinished() || get.exit_status().is_some()).then_some(()));
+        get.exit_status().is_none().then(|| get.pause())?;
+        is_unfinished().then_some(get)
+    })
 }
 
 /// The names in a folder, hidden ones too, in order.

@@ -5,10 +5,10 @@ use std::{
     os::unix::{fs::PermissionsExt, process::ExitStatusExt},
 };
 
-use headrace_integration_tests::{Content, MIB, Process, assert_mentions, wait_until};
+use headrace_integration_tests::{Content, MIB, assert_mentions};
 use rustix::process::Signal;
 
-use crate::{names, put, refused, shell, start};
+use crate::{names, put, refused, shell, start, stop_halfway};
 
 #[test]
 fn a_failed_get_keeps_the_old_file_and_leaves_no_other() {
@@ -31,14 +31,7 @@ fn a_signal_removes_the_unfinished_file() {
     put(&cli, "b/dir/a", Content::new(1, 128 * MIB));
     let gets = [(Signal::INT, &["get", "b/dir/a", "-o", "a"][..]), (Signal::TERM, &["get", "-r", "b/dir", "-o", "."])];
     for (signal, arguments) in gets {
-        let is_unfinished = || names(cli.home()).iter().any(|name| name.starts_with('.'));
-        let mut get = wait_until("a get is caught halfway", || {
-            fs::write(cli.home().join("a"), "old").unwrap();
-            let mut get = Process::spawn("get", cli.command(arguments));
-            wait_until("the get writes or ends", || (is_unfinished() || get.exit_status().is_some()).then_some(()));
-            get.exit_status().is_none().then(|| get.pause())?;
-            is_unfinished().then_some(get)
-        });
+        let mut get = stop_halfway(&cli, arguments);
         node.pause();
         get.signal(signal);
         get.resume();

@@ -5,10 +5,10 @@ use std::cell::{Cell, RefCell};
 use futures::{StreamExt, future::join_all};
 use headrace::{Bucket, BucketInfo, CHUNK_BYTES, Kind, PutOptions};
 use headrace_integration_tests::{
-    Content, KIB, MIB, Network, Node, assert_fails, create_bucket, create_bucket_with, eventually, runtime, seeded,
+    Content, KIB, MIB, Node, assert_fails, create_bucket, create_bucket_with, eventually, runtime, seeded,
 };
 
-use crate::{expect_memory_within_bound, expect_stock, stock};
+use crate::{expect_stock, stock};
 
 #[tokio::test]
 async fn five_times_the_capacity_leaves_it_mostly_readable_and_never_wrong() {
@@ -65,7 +65,7 @@ async fn five_times_the_capacity_leaves_it_mostly_readable_and_never_wrong() {
     assert!(hits.get() > 0);
 
     let keys = puts.borrow().len();
-    expect_memory_within_bound(&node, keys);
+    node.expect_memory_within_bound(keys);
     node.restart();
     let mut readable = 0;
     for key in 0..keys {
@@ -96,7 +96,7 @@ async fn an_object_that_cannot_fit_is_never_called_stored() {
 }
 
 #[test]
-fn a_client_that_stops_in_a_get_while_the_cache_turns_over_gets_right_bytes_or_an_error() {
+fn a_client_that_stops_in_a_stream_while_the_cache_turns_over_gets_right_bytes_or_an_error() {
     let node = Node::spec().flag("--capacity", "128MiB").start();
     // Between calls of `block_on` this client reads nothing from its sockets, as if its process were stopped.
     let (stopped, content) = (runtime(), Content::new(1, 12 * CHUNK_BYTES));
@@ -125,33 +125,6 @@ fn a_client_that_stops_in_a_get_while_the_cache_turns_over_gets_right_bytes_or_a
         Err(Kind::Gone | Kind::TimedOut | Kind::Unavailable) => content.check_range(0..bytes.len(), &bytes),
         Err(kind) => panic!("the stream failed as {kind:?}"),
     }
-}
-
-#[test]
-fn a_batch_of_50_000_keys_on_a_slow_link_finishes_during_eviction() {
-    Network::isolated(|network| {
-        let host = network.add_host();
-        let node = Node::spec().on(&host).flag("--capacity", "64MiB").start();
-        host.shell("tc qdisc add dev eth0 root tbf rate 40mbit burst 64kb latency 50ms");
-        runtime().block_on(async {
-            let bucket = create_bucket(&node.client(), "batch").await;
-            let keys: Vec<_> = (0..50_000).map(|number| number.to_string()).collect();
-            let content = |number: usize| Content::new(number as u64, 500);
-            let items = (0..keys.len()).step_by(5).map(|number| (&keys[number], content(number).bytes())).collect();
-            assert!(bucket.put_many(items, PutOptions::default()).await.iter().all(|stored| *stored == Ok(true)));
-
-            let filler = node.client().bucket("batch");
-            let (results, ()) = tokio::join!(bucket.get_many(&keys), fill(&filler, 128));
-            assert_eq!(results.len(), keys.len());
-            for (number, result) in results.into_iter().enumerate() {
-                result.unwrap().inspect(|bytes| content(number).check(bytes));
-            }
-            assert!(
-                bucket.exists_many(&keys).await.iter().step_by(5).any(|exists| *exists == Ok(false)),
-                "nothing was evicted"
-            );
-        });
-    });
 }
 
 async fn fill(bucket: &Bucket, mebibytes: usize) {

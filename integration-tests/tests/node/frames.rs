@@ -3,14 +3,13 @@
 use std::ops::Range;
 
 use headrace::{BLOCK_BYTES, CHUNK_BYTES, Error, Kind, MAX_KEY_BYTES, Version};
-use headrace_integration_tests::{Content, MIB, Node, PATIENCE, assert_fails, eventually, seeded};
+use headrace_integration_tests::{Content, MIB, Node, PATIENCE, allow_many_files, assert_fails, eventually, seeded};
 use headrace_proto::{
     BucketId, PROTOCOL_VERSION, Ticket, checksum,
     connection::WINDOW,
     frame::{self, Decoder, Frame, Operation, Payload, Remote, Reply, Request},
     grpc::{OpenSessionRequest, cache_client::CacheClient},
 };
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -18,7 +17,7 @@ use tokio::{
 };
 use tonic::transport::Channel;
 
-use crate::{expect_memory_within_bound, expect_stock, stock};
+use crate::{expect_stock, stock};
 
 #[tokio::test]
 async fn a_malformed_stream_is_told_why_and_closed() {
@@ -101,8 +100,7 @@ async fn impossible_requests_are_refused() {
 
 #[tokio::test]
 async fn a_thousand_stalled_clients_shut_nobody_out() {
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
+    allow_many_files();
     let node = Node::start();
     let raw = Raw::new(&node).await;
     let bucket = node.client().bucket("stock");
@@ -127,7 +125,7 @@ async fn a_thousand_stalled_clients_shut_nobody_out() {
     expect_stock(&node).await;
     large.expect_at(&bucket, "large").await;
     Content::new(2, MIB).put(&bucket, "new").await.expect_at(&bucket, "new").await;
-    expect_memory_within_bound(&node, 5);
+    node.expect_memory_within_bound(5);
 
     drop(stalled);
     eventually("their sockets are closed", async || node.open_files() < files_before + 20).await;

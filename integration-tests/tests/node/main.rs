@@ -5,10 +5,12 @@ mod crashes;
 mod damage;
 mod eviction;
 mod frames;
+mod limits;
 mod loans;
 mod object_store;
 mod resources;
 mod startup;
+mod strain;
 mod telemetry;
 mod tls;
 mod tokens;
@@ -43,12 +45,4 @@ async fn stock(node: &Node) -> Bucket {
 /// Checks that a new client gets the object of [`stock`].
 async fn expect_stock(node: &Node) {
     KEPT.expect_at(&node.client().bucket("stock"), "kept").await;
-}
-
-/// Checks the most memory that a node with `--memory 64MiB` has had, given the most chunks that it has held.
-#[track_caller]
-fn expect_memory_within_bound(node: &Node, chunks: usize) {
-    let (peak, bound) = (node.peak_rss_bytes(), ((64 + 256) << 20) + 80 * chunks);
-    println!("the node's memory peaked at {} MiB", peak >> 20);
-    assert!(peak <= bound, "the node took {peak} bytes, above its bound of {bound}");
 }

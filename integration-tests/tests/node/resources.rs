@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use futures::{TryStreamExt, future::join_all};
-use headrace::{CHUNK_BYTES, Kind, PutOptions};
+use futures::TryStreamExt;
+use headrace::{CHUNK_BYTES, PutOptions};
 use headrace_integration_tests::{
     Content, GIB, KIB, MIB, Node, PATIENCE, Process, create_bucket, in_own_process, runtime,
 };
 
-use crate::{KEPT, expect_memory_within_bound, expect_stock, stock};
+use crate::{KEPT, stock};
 
 #[tokio::test]
 async fn an_idle_node_takes_under_one_percent_of_a_core() {
@@ -66,36 +66,6 @@ fn a_client_streams_10_gib_in_under_256_mib() {
         let peak = Process::own_peak_rss_bytes();
         println!("the client's memory peaked at {} MiB", peak / MIB);
         assert!(peak < 256 * MIB);
-        expect_memory_within_bound(&node, content.len.div_ceil(CHUNK_BYTES));
+        node.expect_memory_within_bound(content.len.div_ceil(CHUNK_BYTES));
     });
-}
-
-#[tokio::test]
-async fn under_overload_calls_slow_down_or_time_out_and_memory_stays_bounded() {
-    const CLIENTS: usize = 32;
-    const CALLS_EACH: usize = 128;
-    let node = Node::spec().flag("--capacity", "1GiB").start();
-    let kept = stock(&node).await;
-    let bucket = create_bucket(kept.client(), "overload").await;
-    let content = Content::new(1, MIB).put(&bucket, "0").await;
-    let bytes = &content.bytes();
-
-    // All at once, and 64 times the node's memory.
-    let callers = (0..CLIENTS).map(|_| node.client().bucket("overload").with_timeout(Duration::from_secs(1)));
-    let calls =
-        callers.flat_map(|bucket| std::iter::repeat_n(bucket, CALLS_EACH).enumerate()).map(async |(number, bucket)| {
-            let key = &(number / 2).to_string();
-            match number % 2 {
-                0 => bucket.put(key, bytes.clone()).await.map(drop),
-                _ => bucket.get(key).await.map(|found| assert!(found.is_none_or(|found| found == bytes))),
-            }
-        });
-    let failures: Vec<_> = join_all(calls).await.into_iter().filter_map(Result::err).collect();
-    println!("{} of {} calls failed", failures.len(), CLIENTS * CALLS_EACH);
-    for error in failures {
-        assert!(matches!(error.kind(), Kind::TimedOut | Kind::Unavailable | Kind::Unconfirmed), "{error}");
-    }
-    expect_stock(&node).await;
-    content.put(&bucket, "afterwards").await.expect_at(&bucket, "afterwards").await;
-    expect_memory_within_bound(&node, CLIENTS * CALLS_EACH);
 }

@@ -150,3 +150,30 @@ async fn a_malformed_frame_ends_only_its_own_link() {
     }
     content.expect_at(&bucket, "key").await;
 }
+
+mod long {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_thousand_links_that_stall_shut_nobody_out() {
+        headrace_integration_tests::allow_many_files();
+        let node = start_node();
+        let bucket = create_bucket(&client_over(&node, Transport::Rdma), "steady").await;
+        let content = Content::new(3, MIB).put(&bucket, "key").await;
+        let files_before = node.open_files();
+        let mut stalled = Vec::new();
+        for _ in 0..1000 {
+            let mut bare = Bare::connect(&node, TOKEN).await.unwrap();
+            // The node answers each of these, and nobody reads the answers.
+            (0..100).for_each(|_| bare.framed.push(&Frame::Alive, &[]));
+            bare.framed.flush(false).unwrap();
+            stalled.push(bare);
+        }
+        assert_eq!(node.status().await.connections, 1001);
+        content.expect_at(&client_over(&node, Transport::Rdma).bucket("steady"), "key").await;
+        node.expect_memory_within_bound(1);
+
+        drop(stalled);
+        eventually("their links are closed", async || node.open_files() <= files_before).await;
+    }
+}

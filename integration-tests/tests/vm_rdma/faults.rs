@@ -45,7 +45,9 @@ async fn a_link_goes_down_and_up() {
     assert_eq!(fallback.transport, Transport::Tcp);
     assert_mentions(fallback.reason, &["rxe0", "down"]);
     let (_, metrics) = http_get(&node.address(2), "/metrics").await;
-    assert_mentions(metrics, &["\nheadrace_transport_fallbacks_total 1\n"]);
+    // Each further attempt at RDMA counts too.
+    let fallbacks = metrics.lines().find_map(|line| line.strip_prefix("headrace_transport_fallbacks_total "));
+    assert_ne!(fallbacks.expect("the node has the metric"), "0");
     eventually("the explicit client names the link", async || {
         let error = strict.with_timeout(Duration::from_secs(1)).get("key").await.unwrap_err();
         error.kind() == Kind::Unavailable && error.message().contains("rxe0:1 is down")

@@ -1,8 +1,11 @@
 //! Nodes and clients over Soft-RoCE, on NVMe devices. Run by `integration-tests/vm/test`, and fails anywhere else.
 
 mod access;
+mod addresses;
+mod costs;
 mod doctor;
 mod faults;
+mod strain;
 mod transfers;
 
 use headrace::{Client, Route, Transport};

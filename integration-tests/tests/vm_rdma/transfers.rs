@@ -1,10 +1,12 @@
 //! Which work requests carry the bytes, as counted by both sides and by the NIC.
 
 use futures::future::join_all;
-use headrace::{Bucket, Buffer, Client, NicStatus, PutOptions, Right, Transport};
-use headrace_integration_tests::{Content, KIB, MIB, Node, assert_mentions, create_bucket, eventually, runtime};
+use headrace::{Bucket, BucketInfo, Buffer, Client, NicStatus, PutOptions, Right, Transport};
+use headrace_integration_tests::{
+    Content, KIB, MIB, Node, assert_mentions, create_bucket, create_bucket_with, eventually, runtime,
+};
 
-use crate::{Afterwards, client_over, route, shell, start_node};
+use crate::{Afterwards, DRIVES, client_over, route, shell, spec_on, start_node};
 
 /// The most payload in a RoCE packet.
 const PACKET_BYTES: usize = 4096;
@@ -146,6 +148,19 @@ async fn more_unregistered_memory_than_the_bounce_pool_holds_moves_at_once() {
     for (buffer, found) in join_all(gets).await {
         content.check(&buffer[..found.unwrap().unwrap()]);
     }
+}
+
+#[tokio::test]
+async fn a_chunk_fresh_from_an_origin_is_a_node_write() {
+    let (folder, content) = (tempfile::tempdir().unwrap(), Content::new(6, 100 * KIB));
+    std::fs::write(folder.path().join("key"), content.bytes()).unwrap();
+    let node = spec_on(&DRIVES).flag("--origin-root", folder.path().display()).start();
+    let client = client_over(&node, Transport::Rdma);
+    let origin = Some(format!("file://{}", folder.path().display()));
+    let bucket = create_bucket_with(&client, BucketInfo { name: "files".into(), origin, ..Default::default() }).await;
+    let mut meter = Meter::new(&node, &client);
+    content.expect_at(&bucket, "key").await;
+    meter.expect(Moved { node_wrote: content.len, ..Moved::default() }).await;
 }
 
 #[test]

@@ -85,3 +85,13 @@ def test_a_buffer_is_held_during_a_call_and_free_after_its_timeout(node, bucket)
         assert await shared.get("key") == b"value"
 
     asyncio.run(main())
+
+
+def test_nothing_is_written_after_a_get_timed_out(node, client, bucket, buffer):
+    head, hurried = bucket.stat("key"), client.bucket(bucket.name, time_limit=0.2)
+    with node.paused():
+        with pytest.raises(headrace.TimedOutError):
+            hurried.read_into("key", head, buffer)
+        buffer[:] = 0
+    assert bucket.get("key") == DATA
+    assert not buffer.any()

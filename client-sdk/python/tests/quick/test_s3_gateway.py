@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import io
-import json
 import os
 import random
 import socket
@@ -12,45 +11,15 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
-from pathlib import Path
 
-import boto3
-import botocore.config
 import botocore.exceptions
 import pytest
+from local_gateway import command, connect, keys_of, serving
+from local_node import make_certificate, memory_mib
 
 MIB = 1 << 20
 LARGE = random.Random(1).randbytes(21 * MIB + 3)
 ODD_KEYS = ["a b+c", "a%2Fb", "a/../b", "a//b", "line\nbreak", "x<y>&'\"", "é/日本"]
-
-
-def command(node, *words, token=None):
-    cli = Path(node.process.args[0]).with_name("headrace")
-    return [cli, "--endpoint", node.options["endpoint"], "--token", token or node.options["token"], *words]
-
-
-def keys_of(node, token=None):
-    printed = json.loads(subprocess.check_output(command(node, "s3-credentials", "--json", token=token)))
-    return printed["access_key_id"], printed["secret_access_key"]
-
-
-@contextlib.contextmanager
-def serving(node, *flags, token=None):
-    words = command(node, "s3-gateway", "--listen", "127.0.0.1:0", *flags, token=token)
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            process.address = process.stdout.readline().removeprefix("listening on ").strip()
-            assert process.address, "the gateway did not start"
-            yield process
-        finally:
-            process.kill()
-
-
-def connect(url, keys, **options):
-    config = botocore.config.Config(signature_version="s3v4", retries={"total_max_attempts": 1}, proxies={})
-    access, secret = keys
-    options |= {"aws_access_key_id": access, "aws_secret_access_key": secret, "region_name": "us-east-1"}
-    return boto3.client("s3", endpoint_url=url, config=config, **options)
 
 
 def refusal(call, **arguments):
@@ -182,8 +151,7 @@ def test_a_download_is_streamed_and_a_stalled_one_holds_up_nobody(node, bucket):
         with contextlib.closing(s3.get_object(**at)["Body"]):
             body = s3.get_object(**at)["Body"]
             assert all(body.read(len(LARGE)) == LARGE for _ in range(20))
-        status = dict(line.split(":", 1) for line in Path(f"/proc/{gateway.pid}/status").read_text().splitlines())
-    assert int(status["VmHWM"].split()[0]) < 200 << 10
+        assert memory_mib(gateway.pid, "VmHWM") < 200
 
 
 def test_https_and_no_plain_http_off_loopback(node, bucket, tmp_path):
@@ -193,15 +161,13 @@ def test_https_and_no_plain_http_off_loopback(node, bucket, tmp_path):
         words = command(node, "s3-gateway", "--listen", f"127.0.0.1:{taken.getsockname()[1]}")
         assert "--listen" in subprocess.run(words, capture_output=True, text=True, check=False).stderr
 
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    issue = "openssl req -x509 -nodes -newkey ed25519 -subj /CN=gateway -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*issue.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
+    cert, key = make_certificate(tmp_path, "IP:127.0.0.1")
     bucket.put("key", b"value")
     with serving(node, "--tls-cert", cert, "--tls-key", key) as gateway:
         s3 = connect(f"https://{gateway.address}", keys_of(node), verify=str(cert))
         assert s3.get_object(Bucket=bucket.name, Key="key")["Body"].read() == b"value"
 
-        subprocess.run([*issue.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
+        make_certificate(tmp_path, "IP:127.0.0.1")
         host, port = gateway.address.split(":")
         deadline = time.monotonic() + 120
         while ssl.get_server_certificate((host, int(port))) != cert.read_text():
