@@ -9,7 +9,7 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,targe
 
 FROM scratch
 COPY --from=build /image /
-ENV PATH=/usr/local/bin:/bin
+ENV PATH=/usr/local/bin:/bin HEADRACE_DATA_DIR=/data
 USER 65532:65532
 EXPOSE 7400 7401 7402
 CMD ["headrace-node"]

@@ -55,10 +55,11 @@ spec:
         - {name: grpc, containerPort: {{ $port }}}
         - {name: data, containerPort: {{ add $port 1 }}}
         - {name: metrics, containerPort: {{ add $port 2 }}}
+      # Patient, since a restart only adds to a busy node's work, and others take over from a hung one anyway.
       livenessProbe:
         httpGet: {path: /livez, port: metrics}
-        timeoutSeconds: 5
-        failureThreshold: 6
+        timeoutSeconds: 10
+        failureThreshold: 30
       # A rollout goes on only when this node has caught up.
       readinessProbe:
         httpGet: {path: /readyz, port: metrics}
