@@ -108,7 +108,7 @@ impl Config {
             tls_name: variable("HEADRACE_TLS_NAME")?,
             tls_shared_name: None,
             transport: variable("HEADRACE_TRANSPORT")?.unwrap_or(default.transport),
-            timeout: variable::<humantime::Duration>("HEADRACE_TIMEOUT")?.map_or(default.timeout, Into::into),
+            timeout: parse_variable("HEADRACE_TIMEOUT", crate::parse_duration)?.unwrap_or(default.timeout),
             flows: variable("HEADRACE_FLOWS")?.unwrap_or(default.flows),
             zone: variable("HEADRACE_ZONE")?,
             rdma_devices: variable("HEADRACE_RDMA_DEVICES")?.unwrap_or_default(),
@@ -157,10 +157,14 @@ impl fmt::Debug for Config {
 }
 
 pub(crate) fn variable<T: FromStr<Err: fmt::Display>>(name: &str) -> Result<Option<T>> {
+    parse_variable(name, str::parse)
+}
+
+fn parse_variable<T, E: fmt::Display>(name: &str, parse: impl Fn(&str) -> Result<T, E>) -> Result<Option<T>> {
     let value = std::env::var_os(name).unwrap_or_default();
     let value = value.to_string_lossy();
     let set = Some(value.trim()).filter(|value| !value.is_empty());
-    set.map(|value| value.parse().map_err(|error| Error::invalid(format!("{name}={value:?}: {error}")))).transpose()
+    set.map(|value| parse(value).map_err(|error| Error::invalid(format!("{name}={value:?}: {error}")))).transpose()
 }
 
 /// Where a lone node at `endpoint` saves the token that it made. There is a file per address, so that a

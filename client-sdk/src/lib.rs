@@ -37,6 +37,7 @@ mod control;
 mod diagnosis;
 mod dial;
 mod drives;
+mod duration;
 mod link;
 mod list;
 mod lookup;
@@ -69,6 +70,7 @@ pub use buffers::{Buffers, Source};
 pub use bytes::Bytes;
 pub use client::Client;
 pub use config::{Config, DEFAULT_ENDPOINT, Transport, saved_token_path};
+pub use duration::parse_duration;
 pub use headrace_fabric::{Buffer, Pool, Region};
 pub use headrace_proto::{
     BLOCK_BYTES, CHUNK_BYTES, DriveId, Error, Head, Kind, MAX_KEY_BYTES, MAX_OBJECT_BYTES, NodeId, Result, Version,

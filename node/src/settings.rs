@@ -4,6 +4,7 @@ use std::{
     net::{SocketAddr, ToSocketAddrs},
     num::NonZeroUsize,
     path::PathBuf,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -71,8 +72,9 @@ pub struct Settings {
     pub zone: String,
 
     /// How long a put may send a node nothing before its chunks there become the first to be evicted
-    #[arg(long, env = "HEADRACE_ABANDON_AFTER", value_name = "DURATION", default_value = "10m")]
-    pub abandon_after: humantime::Duration,
+    #[arg(long, env = "HEADRACE_ABANDON_AFTER", value_name = "DURATION", default_value = "10m",
+          value_parser = headrace::parse_duration)]
+    pub abandon_after: Duration,
 
     /// Log level, or a filter such as `info,headrace_store=debug`
     #[arg(

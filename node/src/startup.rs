@@ -67,7 +67,7 @@ pub async fn run(settings: Settings) -> Result<()> {
     let mut control = tokio::spawn(control::serve(node.clone(), control_listener));
     tokio::spawn(data::accept(node.clone(), data_listeners));
     tokio::spawn(cluster::move_data(node.clone()));
-    tokio::spawn(sweeper::run(node.clone(), to_retire, settings.abandon_after.into()));
+    tokio::spawn(sweeper::run(node.clone(), to_retire, settings.abandon_after));
     node.machine.warnings().for_each(|warning| tracing::warn!("{warning}"));
     let status = node.status(&access::Caller::Root);
     tracing::info!(node = %node.id, %address, %metrics, workers = status.workers, pages = status.pages, drives = status.drives.len(), "serving");

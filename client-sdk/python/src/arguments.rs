@@ -69,7 +69,7 @@ impl FromPyObject<'_, '_> for Time {
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         let duration = if let Ok(text) = object.extract::<&str>() {
-            humantime::parse_duration(text.trim()).ok()
+            headrace::parse_duration(text).ok()
         } else {
             let seconds = object.call_method0("total_seconds").unwrap_or_else(|_| object.to_owned());
             Duration::try_from_secs_f64(seconds.extract()?).ok()

@@ -20,6 +20,7 @@ fn mistakes_exit_2_and_name_the_fix() {
         (&["put", "b/a", "."], &["-r"]),
         (&["put", &long_key, "-"], &["1,024"]),
         (&["put", "b/a", "-", "--ttl", "30"], &["--ttl", "30s"]),
+        (&["put", "b/a", "-", "--ttl", "0s"], &["--ttl", "1ms"]),
         (&["get", "b/a", "--length", "lots"], &["--length", "4KiB"]),
         (&["get", "-r", "b"], &["--output"]),
         (&["bucket", "create", "Models"], &["lower-case"]),

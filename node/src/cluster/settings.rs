@@ -144,7 +144,7 @@ fn etcd_url(text: &str) -> Result<String, String> {
 }
 
 fn period(text: &str, least: Duration) -> Result<Duration, String> {
-    let period = humantime::parse_duration(text.trim()).map_err(|_| "expected a time such as 5s or 10m")?;
+    let period = headrace::parse_duration(text).map_err(|error| error.to_string())?;
     let least_text = humantime::format_duration(least);
     (least..=LONGEST_PERIOD).contains(&period).then_some(period).ok_or(format!("expected {least_text} to a year"))
 }

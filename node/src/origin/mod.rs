@@ -47,8 +47,9 @@ pub struct OriginSettings {
     requests: NonZeroU16,
 
     /// How long an origin may send nothing before the request is made again
-    #[arg(long = "origin-stall", env = "HEADRACE_ORIGIN_STALL", value_name = "DURATION", default_value = "5s")]
-    stall: humantime::Duration,
+    #[arg(long = "origin-stall", env = "HEADRACE_ORIGIN_STALL", value_name = "DURATION", default_value = "5s",
+          value_parser = headrace::parse_duration)]
+    stall: std::time::Duration,
 }
 
 /// What all read-through buckets on this node share.

@@ -141,7 +141,7 @@ impl Backend {
         if address.scheme == Scheme::File {
             return off_runtime(move || Files::new(&address, settings.roots)).await.map(|it| Self::Files(it.into()));
         }
-        let cloud = tokio::task::spawn_blocking(move || Cloud::new(&address, settings.stall.into(), is_patient));
+        let cloud = tokio::task::spawn_blocking(move || Cloud::new(&address, settings.stall, is_patient));
         cloud.await.map_err(|_| super::stopping())?.map(Self::Cloud)
     }
 }
