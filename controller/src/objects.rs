@@ -158,6 +158,7 @@ impl Remove {
 
 /// Returns whether there was anything to remove.
 async fn remove_all(bucket: &Bucket, place: &Location, tally: &Tally) -> Result<bool> {
+    bucket.info().await?.check_writable()?;
     let mut found = false;
     let pages = bucket.list(ListOptions::default().prefix(&place.key)).map_ok(|entry| entry.name);
     let pages = pages.try_chunks(PAGE_ENTRIES).map_err(|stream::TryChunksError(_, error)| error.into());

@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File, Permissions},
     io::{self, ErrorKind},
-    os::unix::fs::{OpenOptionsExt, PermissionsExt},
+    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
@@ -51,6 +51,12 @@ impl Destination {
             }
         }
         bail!("{given:?} is a loop of symbolic links")
+    }
+
+    /// Whether this is standard output under another name, such as `/dev/stdout`.
+    pub fn is_stdout(&self) -> bool {
+        let identity = |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
+        matches!(self, Self::Stream(path) if identity(path) == identity(Path::new("/dev/stdout")))
     }
 }
 

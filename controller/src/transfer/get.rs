@@ -72,10 +72,11 @@ impl Get {
         let range = offset..offset.saturating_add(self.length.unwrap_or(u64::MAX));
         let destination = self.out.as_deref().filter(|&out| out != Path::new("-"));
         let destination = destination.map(|out| Destination::of(out, key)).transpose()?;
+        let to_stdout = destination.as_ref().is_none_or(Destination::is_stdout);
 
         let object = bucket.open(key).await?;
         // A bar would be drawn over the bytes themselves.
-        let quiet = output.quiet || (destination.is_none() && io::stdout().is_terminal());
+        let quiet = output.quiet || (to_stdout && io::stdout().is_terminal());
         let bar = Output { quiet, ..output }.byte_progress(object.as_ref().map(|object| len_of(object, &range)));
         let downloader = Downloader { bucket, tally: Tally::new(output, bar) };
         let fate = match (object, &destination) {
@@ -95,7 +96,7 @@ impl Get {
         };
         let Downloader { tally, .. } = downloader;
         tally.count(&self.place, key, fate);
-        if destination.is_some() && (output.json || tally.outcome() == Outcome::Done) {
+        if !to_stdout && (output.json || tally.outcome() == Outcome::Done) {
             return tally.finish("fetched");
         }
         tally.bar.finish_and_clear();

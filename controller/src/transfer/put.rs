@@ -2,11 +2,11 @@
 
 use std::{
     cell::OnceCell,
-    fs::File,
+    fs::{File, Metadata},
     io::{self, Read},
     os::fd::AsFd,
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -86,11 +86,12 @@ struct Found {
     path: PathBuf,
     key: String,
     size: u64,
+    stamp: Option<Stamp>,
 }
 
 impl Uploader {
     async fn put_folder(&self, root: &Path, place: &Location) -> Result<()> {
-        self.bucket.info().await?;
+        self.bucket.info().await?.check_writable()?;
         in_batches(
             self.walk(root, &place.key),
             |found| found.size,
@@ -143,7 +144,7 @@ impl Uploader {
     }
 
     async fn stream(&self, key: &str, mut file: File, path: &Path) -> Result<Fate> {
-        let before = stamp(&file);
+        let before = stamp(&file.metadata()?);
         // A pipe is read to its end even so, or its writer would fail.
         if self.options.if_absent && before.is_some() && self.bucket.exists(key).await? {
             return Ok(Fate::Kept);
@@ -160,7 +161,10 @@ impl Uploader {
             self.tally.bar.inc(buffer.len() as u64);
             writer.write(buffer).await?;
         }
-        ensure!(stamp(&file) == before, "{path:?} changed while it was read, so it was not stored; put it again");
+        ensure!(
+            stamp(&file.metadata()?) == before,
+            "{path:?} changed while it was read, so it was not stored; put it again"
+        );
         Ok(if writer.finish().await? { Fate::Done(total) } else { Fate::Kept })
     }
 
@@ -188,18 +192,20 @@ fn examine(entry: walkdir::Result<DirEntry>, root: &Path, prefix: &str) -> Resul
     }
     let name = entry.path().strip_prefix(root)?.to_str();
     let name = name.with_context(|| format!("{:?} is not UTF-8, as a key must be; rename it", entry.path()))?;
-    let (key, size) = (format!("{prefix}{name}"), entry.metadata().map_err(flatten)?.len());
-    Ok(Examined::File(Found { path: entry.into_path(), key, size }))
+    let (key, metadata) = (format!("{prefix}{name}"), entry.metadata().map_err(flatten)?);
+    Ok(Examined::File(Found { path: entry.into_path(), key, size: metadata.len(), stamp: stamp(&metadata) }))
 }
 
-/// `None` if the file is large, or has grown beyond the memory set aside for it.
+/// `None` if the file is large, or has changed since it was found. Then it is streamed.
 fn read_if_small(found: &Found) -> io::Result<Option<Vec<u8>>> {
     if found.size > SMALL_BYTES {
         return Ok(None);
     }
     let mut bytes = Vec::with_capacity(found.size as usize + 1);
-    let len = File::open(&found.path)?.take(found.size + 1).read_to_end(&mut bytes)?;
-    Ok((len as u64 <= found.size).then_some(bytes))
+    let file = File::open(&found.path)?;
+    // A file such as those in /proc holds more than its size says.
+    let len = (&file).take(found.size + 1).read_to_end(&mut bytes)?;
+    Ok((len as u64 <= found.size && stamp(&file.metadata()?) == found.stamp).then_some(bytes))
 }
 
 /// Returns less than the buffer's length only at the end of the file.
@@ -216,12 +222,30 @@ fn fill(file: &mut File, buffer: &mut [u8]) -> io::Result<usize> {
     Ok(filled)
 }
 
-/// What changes when a regular file is written to. Other files have none.
-fn stamp(file: &File) -> Option<(u64, std::time::SystemTime)> {
-    let metadata = file.metadata().ok().filter(|metadata| metadata.is_file())?;
-    Some((metadata.len(), metadata.modified().ok()?))
+/// What changes when a regular file is written to.
+type Stamp = (u64, SystemTime);
+
+/// `None` for any other file.
+fn stamp(metadata: &Metadata) -> Option<Stamp> {
+    Some((metadata.len(), metadata.modified().ok()?)).filter(|_| metadata.is_file())
 }
 
 fn unreadable(path: &Path) -> String {
     format!("cannot read {path:?}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_small_file_that_is_being_rewritten_is_not_taken_as_it_is() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("a"), "whole").unwrap();
+        let entry = WalkDir::new(folder.path()).into_iter().last().unwrap();
+        let Ok(Examined::File(found)) = examine(entry, folder.path(), "") else { panic!("it is a file") };
+        assert_eq!(read_if_small(&found).unwrap(), Some(b"whole".into()));
+        std::fs::write(&found.path, "ha").unwrap();
+        assert_eq!(read_if_small(&found).unwrap(), None);
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use headrace_integration_tests::{Content, MIB, assert_mentions};
+use headrace_integration_tests::{Content, MIB, Node, assert_mentions};
 
 use crate::{listed, names, put, shell, start};
 
@@ -84,4 +84,18 @@ fn files_that_cannot_be_stored_are_named_and_the_rest_are_stored() {
     let output = cli.run(&["put", "-r", "b", "in"]).exited(2);
     assert_mentions(output.stderr, &["in/pipe", "in/broken", "in/loop", "UTF-8", "stored 1 object", "3 failed"]);
     assert_eq!(listed(&cli, &["b"]), ["good"]);
+}
+
+#[test]
+fn a_read_through_bucket_refuses_a_folder_once() {
+    let origin = tempfile::tempdir().unwrap();
+    ["a", "b"].into_iter().for_each(|name| fs::write(origin.path().join(name), name).unwrap());
+    let folder = origin.path().to_str().unwrap();
+    let node = Node::spec().flag("--origin-root", folder).start();
+    let cli = node.cli();
+    cli.ok(&["bucket", "create", "b", "--origin", &format!("file://{folder}")]);
+    for arguments in [&["put", "-r", "b", folder][..], &["rm", "-r", "b"]] {
+        let errors = cli.run(arguments).exited(2).stderr;
+        assert!(errors.contains("reads through") && errors.lines().count() == 1, "{errors}");
+    }
 }

@@ -75,3 +75,14 @@ fn a_replaced_file_keeps_its_link_and_permissions() {
         assert_eq!(fs::metadata(cli.home().join(name)).unwrap().permissions().mode() & 0o777, mode);
     }
 }
+
+#[test]
+fn counts_stay_out_of_the_bytes_on_standard_output() {
+    let (_node, cli) = start();
+    let content = put(&cli, "b/a", Content::new(1, 100));
+    for out in ["-", "/dev/stdout"] {
+        shell(&cli, &format!("headrace get b/a -o {out} --json 2> counts | cat > bytes")).exited(0);
+        content.check(&fs::read(cli.home().join("bytes")).unwrap());
+        assert_mentions(fs::read_to_string(cli.home().join("counts")).unwrap(), &[r#""bytes":100"#]);
+    }
+}
