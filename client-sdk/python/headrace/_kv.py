@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import Client, NoSuchBucketError
+from . import Client, NoSuchBucketError, TimedOutError, UnavailableError
 from ._errors import per_key
 
 LOG_EVERY_SECONDS = 10.0
@@ -17,7 +17,7 @@ class KvBucket:
     """A bucket of KV blocks. An engine can always compute a block again, so no failure may stop or stall it."""
 
     def __init__(self, bucket: str = "kv", time_limit: float | str = 5.0, **client_options: Any) -> None:
-        """Raises on a wrong name or token, which would make every block a miss. A cluster that is down is no error."""
+        """Raises on a wrong name, token or TLS setting, which would make every block a miss, but not on an outage."""
         self.client = Client(**client_options)
         self.bucket = self.client.bucket(bucket, time_limit=time_limit)
         self._quiet_until = 0.0
@@ -26,7 +26,7 @@ class KvBucket:
         except NoSuchBucketError:
             hint = f"make it with `headrace bucket create {bucket} --immutable`"
             raise NoSuchBucketError(f"there is no bucket {bucket!r} for KV blocks; {hint}") from None
-        except (ConnectionError, TimeoutError) as error:
+        except (UnavailableError, TimedOutError) as error:
             self._log(error)
 
     def found(self, count: int, batch: Callable[[], Sequence[Any]]) -> list[bool]:

@@ -3,6 +3,7 @@ import threading
 
 import pytest
 
+from headrace import UntrustedError
 from headrace.lmcache import HeadraceConnector
 
 
@@ -58,6 +59,8 @@ def test_wrong_settings_stop_the_start(node):
         HeadraceConnector(bucket="typo", time_limit=60, **node.options)
     with pytest.raises(PermissionError):
         HeadraceConnector(time_limit=60, **node.options | {"token": "wrong"})
+    with pytest.raises(UntrustedError):
+        HeadraceConnector(time_limit=60, tls_name="cache", **node.options)
 
 
 def test_one_thread_drains_what_another_submits(bucket, node):
