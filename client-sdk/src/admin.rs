@@ -1,16 +1,19 @@
 //! Managing buckets and tokens, and seeing the state of the nodes.
 
+use std::sync::Arc;
+
 use futures::{StreamExt, stream};
 use headrace_proto::{
-    Result, check_bucket_name,
+    Error, NodeId, Result, check_bucket_name,
     grpc::{
         AccessKey, BucketChange, BucketInfo, BucketName, Empty, NodeStatus, Right, S3Credentials, TokenInfo, TokenName,
         admin_client::AdminClient, hash_secret, new_secret,
     },
-    placement::Member,
+    placement::{Member, MemberState},
 };
+use tokio::time::Instant;
 
-use crate::{Client, Route, Share, control::Channel, route::Step};
+use crate::{Client, Route, Share, control::Channel, node::Node, route::Step};
 
 /// How many nodes are asked for their status at once.
 const STATUS_CALLS_IN_FLIGHT: usize = 64;
@@ -26,6 +29,34 @@ pub struct NodeReport {
     pub status: Result<NodeStatus>,
     /// How this client moves payload to and from the node.
     pub route: Result<Route>,
+}
+
+impl NodeReport {
+    /// One word, from the map and from what the node says itself: `up`, `catching-up`, `fenced`, `draining`,
+    /// `drained`, `absent` or `unreachable`.
+    pub fn state(&self) -> &'static str {
+        let own_view = self.status.as_ref().map(|status| status.member.as_ref());
+        match (self.member.state, own_view) {
+            (MemberState::Absent, _) => "absent",
+            (_, Err(_)) => "unreachable",
+            (_, Ok(Some(member))) if member.fenced => "fenced",
+            (MemberState::Draining, Ok(Some(member))) if member.drained => "drained",
+            (MemberState::Draining, _) => "draining",
+            (MemberState::Up, Ok(Some(member))) if !member.caught_up => "catching-up",
+            (MemberState::Up, _) => "up",
+        }
+    }
+
+    /// Why this client cannot use the node, if it cannot.
+    pub fn error(&self) -> Option<&Error> {
+        self.status.as_ref().err().or(self.route.as_ref().err())
+    }
+}
+
+impl Node {
+    pub(crate) async fn status(self: &Arc<Self>, deadline: Instant) -> Result<NodeStatus> {
+        self.ask(deadline, |channel| async { AdminClient::new(channel).get_node_status(Empty {}).await }).await
+    }
 }
 
 impl Client {
@@ -102,12 +133,17 @@ impl Client {
         let reports = view.map.members.iter().zip(&view.nodes).zip(Share::all(&view.map)).map(
             |((member, node), share)| async move {
                 let deadline = self.step_deadline();
-                let ask = |channel| async { AdminClient::new(channel).get_node_status(Empty {}).await };
-                let (status, route) = tokio::join!(node.ask(deadline, ask), node.route(deadline));
+                let (status, route) = tokio::join!(node.status(deadline), node.route(deadline));
                 NodeReport { member: member.clone(), share, address: node.address.to_string(), status, route }
             },
         );
         Ok(stream::iter(reports.collect::<Vec<_>>()).buffered(STATUS_CALLS_IN_FLIGHT).collect().await)
+    }
+
+    /// The node that an operator has named.
+    pub(crate) async fn node(&self, id: NodeId) -> Result<Arc<Node>> {
+        let node = self.view(self.step_deadline()).await?.find(id).cloned();
+        node.map_err(|_| Error::invalid(format!("the cluster has no node {id}; see `headrace node ls`")))
     }
 
     /// Makes a call that any node can answer and that is safe to repeat.

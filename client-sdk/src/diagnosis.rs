@@ -12,9 +12,8 @@ const TEST_BYTES: usize = 1 << 20;
 impl Client {
     /// What a node finds about its machine.
     pub async fn diagnose(&self, node: NodeId) -> Result<Vec<Finding>> {
-        let deadline = self.step_deadline();
         let ask = |channel| async { AdminClient::new(channel).diagnose(Empty {}).await };
-        Ok(self.view(deadline).await?.find(node)?.ask(deadline, ask).await?.findings)
+        Ok(self.node(node).await?.ask(self.step_deadline(), ask).await?.findings)
     }
 
     /// Writes random bytes to one node's drives over this client's transport, reads them back and compares them.

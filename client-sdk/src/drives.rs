@@ -1,14 +1,14 @@
 //! Adding and removing a running node's drives. [`Client::status`] lists them.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{pin::pin, time::Duration};
 
 use headrace_proto::{
-    DriveId, Error, NodeId, Result,
-    grpc::{DrivePath, DriveRef, DriveStatus, Empty, admin_client::AdminClient},
+    DriveId, NodeId, Result,
+    grpc::{DrivePath, DriveRef, DriveStatus, admin_client::AdminClient},
 };
 use tokio::time::timeout;
 
-use crate::{Client, control::after, node::Node};
+use crate::{Client, control::after};
 
 const PROGRESS_PERIOD: Duration = Duration::from_millis(200);
 
@@ -35,15 +35,8 @@ impl Client {
             if let Ok(removed) = timeout(PROGRESS_PERIOD, &mut removal).await {
                 return removed.map(drop);
             }
-            let ask = |channel| async { AdminClient::new(channel).get_node_status(Empty {}).await };
-            let status = node.ask(self.step_deadline(), ask).await?;
+            let status = node.status(self.step_deadline()).await?;
             status.drives.iter().filter(|drive| drive.id == id).for_each(&mut progress);
         }
-    }
-
-    async fn node(&self, id: NodeId) -> Result<Arc<Node>> {
-        let view = self.view(self.step_deadline()).await?;
-        let node = view.map.index_of(id).map(|index| view.node(index).clone());
-        node.ok_or_else(|| Error::invalid(format!("the cluster has no node {id}; see `headrace node ls`")))
     }
 }

@@ -13,14 +13,13 @@ use crate::{
     route::{Failure, Search, Step, is_passing},
 };
 
-/// How many keys one step looks up, and how many such steps run at once.
-const KEYS_PER_STEP: usize = MAX_LOOKUP_KEYS;
+/// How many steps run at once, each with as many keys as one call takes.
 const STEPS_IN_FLIGHT: usize = 16;
 
 type Found = Result<Option<Head>>;
 
 pub(crate) async fn lookup(bucket: &Bucket, info: &BucketInfo, keys: &[&str]) -> Vec<Found> {
-    let steps: Vec<_> = keys.chunks(KEYS_PER_STEP).map(|keys| lookup_in_one_step(bucket, info, keys)).collect();
+    let steps: Vec<_> = keys.chunks(MAX_LOOKUP_KEYS).map(|keys| lookup_in_one_step(bucket, info, keys)).collect();
     let all = stream::iter(steps).buffered(STEPS_IN_FLIGHT).concat().map(Ok::<_, Infallible>);
     let Ok(found) = bucket.span("lookup").run(all).await;
     found

@@ -4,9 +4,7 @@ use std::time::Duration;
 
 use headrace_proto::{
     Error, NodeId, Partition, Result,
-    grpc::{
-        DrainRequest, Empty, NodeRef, RefillRequest, admin_client::AdminClient, membership_client::MembershipClient,
-    },
+    grpc::{DrainRequest, Empty, NodeRef, RefillRequest, membership_client::MembershipClient},
     placement::{Map, Member, MemberState},
 };
 use serde::Serialize;
@@ -104,8 +102,7 @@ impl Client {
                  see `headrace status`"
             ))
         })?;
-        let ask = |channel| async { AdminClient::new(channel).get_node_status(Empty {}).await };
-        let status = view.node(index).ask(deadline, ask).await?;
+        let status = view.node(index).status(deadline).await?;
         let left = DrainProgress {
             partitions_left: Share::all(&view.map)[usize::from(index)].held,
             bytes_left: status.buckets.iter().map(|bucket| bucket.used_bytes).sum(),

@@ -75,7 +75,7 @@ async fn list(client: &Client, output: Output) -> Result<Outcome> {
             node.member.name.clone(),
             node.address.clone(),
             or_dash(Some(node.member.zone.clone())),
-            status::state(node).into(),
+            node.state().into(),
             or_dash(used_bytes.map(units::size)),
             units::size(capacity_bytes),
             node.share.held.to_string(),

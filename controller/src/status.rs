@@ -1,7 +1,7 @@
 //! `headrace status`.
 
 use anyhow::Result;
-use headrace::{Client, MemberState, NodeReport, NodeStatus, Share};
+use headrace::{Client, NodeReport, NodeStatus, Share};
 use serde_json::{Value, json};
 
 use crate::{
@@ -14,22 +14,8 @@ pub async fn run(client: &Client, output: Output) -> Result<Outcome> {
     let nodes = client.status().await?;
     let text = || nodes.iter().map(describe).collect::<Vec<_>>().join("\n");
     output.show(&json!({ "nodes": nodes.iter().map(to_json).collect::<Value>() }), text)?;
-    let all_serve = nodes.iter().all(|node| node.status.is_ok() && node.route.is_ok());
+    let all_serve = nodes.iter().all(|node| node.error().is_none());
     Ok(if all_serve { Outcome::Done } else { Outcome::Failed })
-}
-
-/// One word, from the map and from what the node says itself.
-pub fn state(node: &NodeReport) -> &'static str {
-    let own_view = node.status.as_ref().map(|status| status.member.as_ref());
-    match (node.member.state, own_view) {
-        (MemberState::Absent, _) => "absent",
-        (_, Err(_)) => "unreachable",
-        (_, Ok(Some(member))) if member.fenced => "fenced",
-        (MemberState::Draining, Ok(Some(member))) if member.drained => "drained",
-        (MemberState::Draining, _) => "draining",
-        (MemberState::Up, Ok(Some(member))) if !member.caught_up => "catching-up",
-        (MemberState::Up, _) => "up",
-    }
 }
 
 /// The bytes used of the drives that work, and their capacity. The map stands in for a node that does not answer.
@@ -50,13 +36,13 @@ pub fn to_json(node: &NodeReport) -> Value {
         "name": node.member.name,
         "address": node.address,
         "zone": node.member.zone,
-        "state": state(node),
+        "state": node.state(),
         "capacity_bytes": space(node).1,
         "used_bytes": space(node).0,
         "partitions": node.share,
         "route": node.route.as_ref().ok(),
         "status": node.status.as_ref().ok(),
-        "error": node.status.as_ref().err().or(node.route.as_ref().err()).map(ToString::to_string),
+        "error": node.error().map(ToString::to_string),
     })
 }
 
@@ -80,7 +66,7 @@ fn describe(node: &NodeReport) -> String {
         Err(error) => fields.push(("error", error.to_string())),
     }
     let lines = fields.iter().map(|(name, value)| format!("  {name:12}{}\n", printable(value)));
-    format!("{} at {}: {}\n", printable(&node.member.name), printable(&node.address), state(node))
+    format!("{} at {}: {}\n", printable(&node.member.name), printable(&node.address), node.state())
         + &lines.collect::<String>()
 }
 

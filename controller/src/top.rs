@@ -113,7 +113,7 @@ fn node_row(node: &NodeReport, change: Option<&Change>, graphs: &mut Graphs) -> 
     let hits = change.map(|change| change.rate(|status| status.memory_hits));
     [
         node.member.name.clone(),
-        status::state(node).into(),
+        node.state().into(),
         or_dash(used.and_then(|used| percent(used as f64, capacity as f64))),
         or_dash(change.and_then(|change| percent(change.rate(|status| status.cpu_us), 1e6))),
         or_dash(change.map(|change| change.now.connections.to_string())),

@@ -99,7 +99,15 @@ class AsyncClient(BaseClient):
     create_token = _coroutine(_native.Client.create_token)
     list_tokens = _coroutine(_native.Client.list_tokens)
     revoke_token = _coroutine(_native.Client.revoke_token)
+    s3_credentials = _coroutine(_native.Client.s3_credentials)
     status = _coroutine(_native.Client.status)
+    diagnose = _coroutine(_native.Client.diagnose)
+    drain_node = _coroutine(_native.Client.drain_node)
+    cancel_drain = _coroutine(_native.Client.cancel_drain)
+    forget_node = _coroutine(_native.Client.forget_node)
+    refill_etcd = _coroutine(_native.Client.refill_etcd)
+    add_drive = _coroutine(_native.Client.add_drive)
+    remove_drive = _coroutine(_native.Client.remove_drive)
 
     def bucket(self, name: str, *, time_limit: Time | None = None) -> AsyncBucket:
         """See `Client.bucket`."""

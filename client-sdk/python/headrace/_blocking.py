@@ -36,7 +36,15 @@ class Client(BaseClient):
     create_token = _blocking(_native.Client.create_token)
     list_tokens = _blocking(_native.Client.list_tokens)
     revoke_token = _blocking(_native.Client.revoke_token)
+    s3_credentials = _blocking(_native.Client.s3_credentials)
     status = _blocking(_native.Client.status)
+    diagnose = _blocking(_native.Client.diagnose)
+    drain_node = _blocking(_native.Client.drain_node)
+    cancel_drain = _blocking(_native.Client.cancel_drain)
+    forget_node = _blocking(_native.Client.forget_node)
+    refill_etcd = _blocking(_native.Client.refill_etcd)
+    add_drive = _blocking(_native.Client.add_drive)
+    remove_drive = _blocking(_native.Client.remove_drive)
 
     def bucket(self, name: str, *, time_limit: Time | None = None) -> Bucket:
         """A handle to a bucket. `time_limit` bounds each whole call, while the client's timeout bounds each step."""

@@ -7,12 +7,14 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use headrace::{BucketChange, BucketInfo, Config, NodeReport, Right, TokenInfo};
+use futures::future::try_join_all;
+use headrace::{BucketChange, BucketInfo, Config, DriveId, NodeId, NodeReport, Right, TokenInfo};
 use pyo3::{
     exceptions::PyMemoryError,
     prelude::*,
     types::{PyMemoryView, PyType},
 };
+use serde::Serialize;
 use serde_json::json;
 
 use crate::{
@@ -67,6 +69,22 @@ impl Client {
         let engine = self.engine()?;
         let call = call(engine.client.clone());
         Ok(Call::new(engine, None, call))
+    }
+
+    /// A call about the node with this name, address, id or start of an id.
+    fn call_on<T, F>(
+        &self,
+        node: String,
+        call: impl FnOnce(headrace::Client, NodeId) -> F + Send + 'static,
+    ) -> PyResult<Call>
+    where
+        T: Serialize + Send + 'static,
+        F: Future<Output = headrace::Result<T>> + Send + 'static,
+    {
+        self.call(|client| async move {
+            let node = client.find_node(&node).await?.id;
+            call(client, node).await.map(Plain)
+        })
     }
 }
 
@@ -231,20 +249,68 @@ impl Client {
         self.call(|client| async move { client.revoke_token(&name).await.map(Plain) })
     }
 
-    /// For each node: its `member` record, `share` of partitions, `address`, `status`, this client's `route` to it, and any `error`.
+    /// The keys with which this client's token reads through an S3 gateway, and the `buckets` that they open.
+    fn s3_credentials(&self) -> PyResult<Call> {
+        self.call(|client| async move { client.s3_credentials(None).await.map(Plain) })
+    }
+
+    /// For each node: its `member` record, `state`, `share` of partitions, `address`, `status`, this client's `route`
+    /// to it, and any `error`.
     fn status(&self) -> PyResult<Call> {
-        let describe = |NodeReport { member, share, address, status, route, .. }| {
-            let error = status.as_ref().err().or(route.as_ref().err()).map(ToString::to_string);
-            let member = json!({
-                "id": member.id.to_string(), "name": member.name, "zone": member.zone, "state": member.state,
-            });
+        let describe = |report: &NodeReport| {
+            let NodeReport { member, share, address, status, route, .. } = report;
+            let member = json!({ "id": member.id.to_string(), "name": member.name, "zone": member.zone });
             json!({
-                "member": member, "share": share, "address": address,
-                "status": status.ok(), "route": route.ok(), "error": error,
+                "member": member, "state": report.state(), "share": share, "address": address,
+                "status": status.as_ref().ok(), "route": route.as_ref().ok(),
+                "error": report.error().map(ToString::to_string),
             })
         };
-        self.call(
-            |client| async move { Ok(Plain(client.status().await?.into_iter().map(describe).collect::<Vec<_>>())) },
-        )
+        self.call(|client| async move { Ok(Plain(client.status().await?.iter().map(describe).collect::<Vec<_>>())) })
+    }
+
+    /// What a node finds about its machine: for each `check`, whether it `is_problem`, and the `detail`.
+    fn diagnose(&self, node: String) -> PyResult<Call> {
+        self.call_on(node, |client, node| async move { client.diagnose(node).await })
+    }
+
+    /// Moves all of a node's data to the others, and returns once it may be switched off. `force` goes on even if they
+    /// must evict, or are fewer than the replicas. If this call is interrupted, the drain goes on.
+    #[pyo3(signature = (node, *, force = false))]
+    fn drain_node(&self, node: String, force: bool) -> PyResult<Call> {
+        self.call_on(node, move |client, node| async move { client.drain_node(node, force, drop).await })
+    }
+
+    /// Lets a draining or drained node take data again.
+    fn cancel_drain(&self, node: String) -> PyResult<Call> {
+        self.call_on(node, |client, node| async move { client.cancel_drain(node).await })
+    }
+
+    /// Declares a node powered off, and gives up what only it held. One that is merely cut off could serve stale data.
+    fn forget_node(&self, node: String) -> PyResult<Call> {
+        self.call_on(node, |client, node| async move { client.forget_node(node).await })
+    }
+
+    /// Puts the nodes' map, buckets and tokens into an emptied etcd. Every node must answer, except those in `forget`.
+    #[pyo3(signature = (*, forget = Vec::new()))]
+    fn refill_etcd(&self, forget: Vec<String>) -> PyResult<Call> {
+        self.call(|client| async move {
+            let members = try_join_all(forget.iter().map(|node| client.find_node(node))).await?;
+            let ids: Vec<_> = members.into_iter().map(|member| member.id).collect();
+            client.refill_etcd(&ids).await.map(Plain)
+        })
+    }
+
+    /// Gives a node a blank device or file, by its full path on that node. Returns the drive's id.
+    fn add_drive(&self, node: String, path: PathBuf) -> PyResult<Call> {
+        let path = path.into_os_string().into_string().map_err(|path| invalid(format!("{path:?} is not UTF-8")))?;
+        self.call_on(node, |client, node| async move { Ok(client.add_drive(node, &path).await?.to_string()) })
+    }
+
+    /// Moves the data of the drive with this id to its node's other drives, and leaves it blank. If this call is
+    /// interrupted, the removal goes on.
+    fn remove_drive(&self, node: String, drive: &str) -> PyResult<Call> {
+        let drive: DriveId = drive.trim().parse().map_err(raise)?;
+        self.call_on(node, move |client, node| async move { client.remove_drive(node, drive, |_| ()).await })
     }
 }

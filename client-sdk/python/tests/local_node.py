@@ -35,11 +35,11 @@ def memory_mib(pid, field):
 
 
 class Node:
-    def __init__(self, folder, capacity, program=NODE):
+    def __init__(self, folder, capacity, program=NODE, more_flags=()):
         flags = ["--data-dir", Path(folder, "data"), "--token", TOKEN, "--memory", "64MiB", "--capacity", capacity]
         self.origins = Path(folder, "origins")
         self.origins.mkdir(parents=True)
-        flags += ["--origin-root", self.origins]
+        flags += ["--origin-root", self.origins, *more_flags]
         self.options = {"token": TOKEN, "transport": TRANSPORT}
         if TRANSPORT == "tls":
             cert, key = make_certificate(Path(folder), "DNS:cache.test")
@@ -99,9 +99,9 @@ class Node:
 
 
 @contextlib.contextmanager
-def running_node(capacity):
+def running_node(capacity, *flags):
     with tempfile.TemporaryDirectory() as folder:
-        node = Node(folder, capacity)
+        node = Node(folder, capacity, more_flags=flags)
         try:
             yield node
         finally:
