@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use headrace::{BucketInfo, Kind};
-use headrace_integration_tests::{Node, allow_many_files, assert_fails, create_bucket, eventually};
+use headrace_integration_tests::{KIB, MIB, Node, allow_many_files, assert_fails, create_bucket, eventually};
+use headrace_proto::frame::Operation;
+use tokio::io::AsyncReadExt;
 
 use crate::{KEPT, expect_stock, frames::Raw};
 
@@ -37,16 +39,19 @@ mod long {
         let sessions = async || node.status().await.connections;
         eventually("one session is left", async || sessions().await == 1).await;
 
-        let mut open = Vec::new();
-        for first in (1..MAX_SESSIONS).step_by(100) {
-            let some = (first..MAX_SESSIONS.min(first + 100)).map(async |_| raw.send(&raw.hello().await).await);
-            open.extend(join_all(some).await);
+        // Each waits for a reply, or they would pile up in the kernel's queue until their tickets expire.
+        let (mut open, get) = (Vec::new(), raw.request(0, "absent", Operation::Get { range: 0..1, whole: false }, 0));
+        while let missing @ 1.. = MAX_SESSIONS.saturating_sub(sessions().await) {
+            let some = (0..missing.min(100)).map(async |_| {
+                let mut stream = raw.send(&[raw.hello().await, get.clone()].concat()).await;
+                stream.read_u8().await.map(|_| stream)
+            });
+            open.extend(join_all(some).await.into_iter().flatten());
         }
-        eventually("all are open", async || sessions().await == MAX_SESSIONS).await;
         let refused = node.client().bucket("stock").with_timeout(Duration::from_secs(5)).get("kept").await;
         assert_fails(refused, Kind::Unavailable, &["16,384 sessions", "HEADRACE_FLOWS"]);
         KEPT.expect_at(&connected, "kept").await;
-        node.expect_memory_within_bound(1);
+        assert!(node.peak_rss_bytes() < (64 + 256) * MIB + MAX_SESSIONS as usize * 16 * KIB);
 
         open.pop();
         expect_stock(&node).await;
