@@ -174,3 +174,35 @@ impl fmt::Debug for Buffer {
         write!(f, "Buffer({} bytes)", self.len)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_are_written_on_any_thread_and_keep_their_memory_alive() {
+        let mut back = Buffer::from(vec![0; 6]);
+        let (mut front, mut middle) = (back.split_to(2), back.split_to(2));
+        std::thread::scope(|scope| {
+            for (part, byte) in [(&mut front, 1), (&mut middle, 2), (&mut back, 3)] {
+                scope.spawn(move || part.fill(byte));
+            }
+        });
+        drop(front.join(back).expect_err("the middle lies between them"));
+        front.join(middle).unwrap();
+        let tail = front.freeze().slice(1..);
+        assert_eq!(tail, [1, 2, 2][..]);
+    }
+
+    #[test]
+    fn lent_memory_is_given_back_with_its_last_part() {
+        let (mut memory, guard) = ([0u8; 4], Arc::new(()));
+        // SAFETY: `memory` outlives both parts, and is not touched until they are gone.
+        let mut back = unsafe { Buffer::lent(NonNull::from(&mut memory).cast(), 4, None, guard.clone()) };
+        back.split_to(1).fill(1);
+        assert_eq!(Arc::strong_count(&guard), 2);
+        back.fill(2);
+        drop(back);
+        assert_eq!((Arc::strong_count(&guard), memory), (1, [1, 2, 2, 2]));
+    }
+}

@@ -152,7 +152,8 @@ pub(crate) fn run(mailbox: Arc<Mailbox>) {
     drop(bell);
     while !run_ready() {}
     Driver::uninstall();
-    std::mem::forget((READY.take(), AFTER_TURN.take()));
+    READY.take().into_iter().for_each(std::mem::forget);
+    AFTER_TURN.take().into_iter().for_each(std::mem::forget);
 }
 
 /// Returns false once told to stop.
