@@ -1,5 +1,7 @@
 //! Heads and chunks that lie on different nodes stay in step.
 
+use std::time::Duration;
+
 use headrace::{Bucket, BucketInfo, CHUNK_BYTES, PutOptions};
 use headrace_integration_tests::{Cluster, Content, Etcd, MIB, Node, NodeSpec, create_bucket, eventually};
 use headrace_proto::{BucketId, CHUNKS_PER_STRIPE, Partition, placement::Map};
@@ -59,6 +61,27 @@ async fn the_chunks_of_a_writer_that_died_give_up_their_space() {
 }
 
 #[tokio::test]
+async fn a_writer_that_was_taken_for_dead_makes_its_chunks_live_again_before_it_commits() {
+    let mut split = Split::start(Node::spec().flag("--abandon-after", "1s")).await;
+    let (key, content) = (&split.keys(NEAR, FAR).next().unwrap(), Content::new(2, STRIPE_BYTES + CHUNK_BYTES + 1));
+    let mut writer = split.bucket.writer(key, PutOptions::default()).await.unwrap();
+    writer.write(content.bytes()).await.unwrap();
+    let far = &split.cluster.nodes[FAR];
+    eventually("a chunk is stored", async || far.status().await.drives[0].written_bytes > CHUNK_BYTES as u64).await;
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    split.expect_live_bytes([0, 0]).await;
+
+    // From now on no sweep comes to put things right.
+    let far = &mut split.cluster.nodes[FAR];
+    far.spec = far.spec.clone().flag("--abandon-after", "1day");
+    far.restart();
+    writer.finish().await.unwrap();
+    // The last byte may have gone to a stand-in.
+    assert!(split.live_bytes(FAR).await >= CHUNK_BYTES);
+    content.expect_at(&split.bucket, key).await;
+}
+
+#[tokio::test]
 async fn an_immutable_object_keeps_its_chunks_while_its_head_is_away() {
     let mut split = Split::start(Node::spec().flag("--abandon-after", "1s")).await;
     let client = split.cluster.client();
@@ -67,9 +90,8 @@ async fn an_immutable_object_keeps_its_chunks_while_its_head_is_away() {
     TWO_STRIPES.put(&split.bucket, &split.keys(NEAR, FAR).next().unwrap()).await;
 
     split.cluster.nodes[NEAR].kill();
-    tokio::time::sleep(std::time::Duration::from_secs(3)).await;
-    let usage = split.cluster.nodes[FAR].status().await.buckets;
-    assert_eq!(usage.iter().map(|usage| usage.used_bytes).sum::<u64>(), MIB as u64);
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    assert_eq!(split.live_bytes(FAR).await, MIB);
 }
 
 /// Three nodes with one replica, and a bucket whose keys can be chosen by where they lie.
@@ -97,12 +119,15 @@ impl Split {
         keys.filter(move |key| lies_on(key, 0, first) && lies_on(key, CHUNKS_PER_STRIPE, second))
     }
 
-    /// Waits until the near and the far node hold this much that is not dead.
+    /// What a node holds that is not dead.
+    async fn live_bytes(&self, node: usize) -> usize {
+        self.cluster.nodes[node].status().await.buckets.iter().map(|usage| usage.used_bytes as usize).sum()
+    }
+
     async fn expect_live_bytes(&self, expected: [usize; 2]) {
-        for (node, expected) in self.cluster.nodes.iter().zip(expected) {
-            let live =
-                async || node.status().await.buckets.iter().map(|usage| usage.used_bytes as usize).sum::<usize>();
-            eventually(&format!("a node has {expected} live bytes"), async || live().await == expected).await;
+        for (node, expected) in [NEAR, FAR].into_iter().zip(expected) {
+            let is_reached = async || self.live_bytes(node).await == expected;
+            eventually(&format!("a node has {expected} live bytes"), is_reached).await;
         }
     }
 }

@@ -1,31 +1,20 @@
 //! What moves between nodes outside the engine: chunks, and the heads of buckets that need no fence. Both are valid
 //! wherever they are found, so one node lists what it holds and another fetches what it lacks.
 
-use std::{
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
-    time::Duration,
-};
+use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use headrace_cluster::HeadKey;
-use headrace_proto::{BucketId, Head, Kind, NodeId, Partition, Result};
+use headrace_proto::{Error, Head, Kind, NodeId, Partition, Result};
 use headrace_store::{Change, ChunkState, HeadWrite, OwnedChunkId, Position};
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::{
-    sync::Semaphore,
-    time::{Instant, sleep_until},
-};
 
 use super::membership::Membership;
 use crate::node::{Node, blocking};
 
 const PAGE_CHUNKS: usize = 1024;
 const CHUNKS_IN_FLIGHT: usize = 64;
-/// Fetched chunks pass through the heap.
-const BYTES_IN_FLIGHT: usize = 32 << 20;
-/// How much unused rate is saved up, so that small chunks need not each wait for a timer.
-const BURST: Duration = Duration::from_millis(20);
+pub const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 /// Where a listing goes on. Heads come last, so that none arrives before its chunks.
 #[derive(Clone, Serialize, Deserialize)]
@@ -38,8 +27,10 @@ impl Cursor {
     pub const START: Self = Self::Chunks(None);
 }
 
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Holdings {
+    /// Of the sender's catalog. Only one as new tells a bucket that was removed from one that is not known yet.
+    catalog_revision: u64,
     pub chunks: Vec<Chunk>,
     pub heads: Vec<(Partition, HeadKey, Head)>,
 }
@@ -65,37 +56,6 @@ impl Holdings {
     }
 }
 
-/// Limits what a node fetches, from all others together.
-pub struct Throttle {
-    bytes_per_second: u64,
-    free_at: Mutex<Instant>,
-    in_flight: Semaphore,
-    passed_bytes: AtomicU64,
-}
-
-impl Throttle {
-    pub fn new(bytes_per_second: u64) -> Self {
-        let (free_at, in_flight) = (Instant::now().into(), Semaphore::new(BYTES_IN_FLIGHT));
-        Self { bytes_per_second, free_at, in_flight, passed_bytes: 0.into() }
-    }
-
-    pub fn passed_bytes(&self) -> u64 {
-        self.passed_bytes.load(Relaxed)
-    }
-
-    async fn pass(&self, len: u32, fetch: impl Future<Output = Result<()>>) -> Result<()> {
-        let _room = self.in_flight.acquire_many(len.min(BYTES_IN_FLIGHT as u32)).await;
-        let turn = {
-            let mut free_at = self.free_at.lock();
-            let turn = (*free_at).max(Instant::now() - BURST);
-            *free_at = turn + Duration::from_secs_f64(f64::from(len) / self.bytes_per_second as f64);
-            turn
-        };
-        sleep_until(turn).await;
-        fetch.await.inspect(|()| _ = self.passed_bytes.fetch_add(len.into(), Relaxed))
-    }
-}
-
 impl Membership {
     /// One page of what this node holds of the `wanted` partitions, and where the next one starts.
     pub async fn holdings(
@@ -103,6 +63,7 @@ impl Membership {
         wanted: impl Fn(Partition) -> bool + Send + 'static,
         cursor: Cursor,
     ) -> Result<(Holdings, Option<Cursor>)> {
+        let page_of = |chunks, heads| Holdings { catalog_revision: self.catalogs.current().revision, chunks, heads };
         match cursor {
             Cursor::Chunks(after) => {
                 let page =
@@ -115,25 +76,25 @@ impl Membership {
                     .next
                     .map(|at| Cursor::Chunks(Some(at)))
                     .or_else(|| has_unordered().then_some(Cursor::Heads(None)));
-                Ok((Holdings { chunks: chunks.collect(), heads: Vec::new() }, next))
+                Ok((page_of(chunks.collect(), Vec::new()), next))
             }
             Cursor::Heads(after) => {
                 let mut page = self.page_of_heads(wanted, after).await?;
                 page.heads.retain(|(_, key, _)| self.catalogs.is_unordered(key.bucket));
-                Ok((Holdings { chunks: Vec::new(), heads: page.heads }, page.next.map(|at| Cursor::Heads(Some(at)))))
+                Ok((page_of(Vec::new(), page.heads), page.next.map(|at| Cursor::Heads(Some(at)))))
             }
         }
     }
 }
 
 /// Stores those of `source`'s holdings that this node lacks.
-pub async fn take(node: &Node, source: NodeId, Holdings { chunks, heads }: Holdings) -> Result<()> {
+pub async fn take(node: &Node, source: NodeId, Holdings { catalog_revision, chunks, heads }: Holdings) -> Result<()> {
     let membership = node.cluster.membership()?;
-    let buckets: Vec<_> =
-        chunks.iter().map(|chunk| chunk.id.bucket).chain(heads.iter().map(|(_, key, _)| key.bucket)).collect();
-    let catalog =
-        node.cluster.catalog_with(|catalog| buckets.iter().all(|id| catalog.bucket(*id).is_ok())).await?.clone();
-    let exists = |bucket: BucketId| catalog.bucket(bucket).is_ok();
+    let catalog = node.cluster.catalog_with(|catalog| catalog.revision >= catalog_revision).await?.clone();
+    if catalog.revision < catalog_revision {
+        return Err(Error::unavailable("it does not have the newest buckets yet"));
+    }
+    let exists = |bucket| catalog.bucket(bucket).is_ok();
 
     let lacking: Vec<_> =
         chunks.into_iter().filter(|chunk| exists(chunk.id.bucket) && !node.store.has_chunk(chunk.id.id())).collect();
@@ -167,4 +128,11 @@ async fn fetch(node: &Node, source: NodeId, Chunk { id, is_pinned, .. }: Chunk) 
 /// What has no room here, or no bucket any more, is left behind as eviction would leave it.
 fn excuse(result: Result<()>) -> Result<()> {
     result.or_else(|error| if matches!(error.kind(), Kind::Full | Kind::NoSuchBucket) { Ok(()) } else { Err(error) })
+}
+
+pub fn report(error: &Error, action: &str, node: NodeId) {
+    match error.kind() {
+        Kind::Moved | Kind::Unavailable => tracing::debug!(%node, %error, "cannot {action} another node yet"),
+        _ => tracing::warn!(%node, %error, "cannot {action} another node; trying again"),
+    }
 }

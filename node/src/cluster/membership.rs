@@ -24,8 +24,8 @@ use super::{
     driver::{Driver, Event, Reply, Request},
     etcd::Etcd,
     gate::{self, Gate},
-    holdings::Throttle,
     layout::{Charter, Registration},
+    throttle::Throttle,
 };
 
 /// Whoever has a further event for the engine waits.

@@ -2,12 +2,14 @@
 //!
 //! A lone node needs only this file and `catalogs`. With etcd, `joining` starts a `Membership`: `driver` runs the
 //! rules of the `headrace-cluster` crate, fed by `mirror` and `registration` from etcd, by `links` from other nodes,
-//! and by `disk`. Requests meet it at the `gate`. `mover` moves chunks, and `operator` carries out commands.
+//! and by `disk`. Requests meet it at the `gate`. `gains` and `strays` move chunks, and `operator` carries out commands.
 
+mod catalog_changes;
 mod catalogs;
 mod disk;
 mod driver;
 mod etcd;
+mod gains;
 mod gate;
 mod holdings;
 mod joining;
@@ -15,12 +17,13 @@ mod layout;
 mod links;
 mod membership;
 mod mirror;
-mod mover;
 mod operator;
 mod registration;
 mod service;
 mod settings;
 mod sharing;
+mod strays;
+mod throttle;
 
 use std::sync::Arc;
 
@@ -35,8 +38,8 @@ use headrace_store::{DriveState, HeadWrite, Store};
 use tokio::sync::{Mutex, watch};
 
 use self::{catalogs::Catalogs, membership::Membership};
-pub use self::{joining::Applicant, mover::move_data, settings::ClusterSettings};
-use crate::catalog::Catalog;
+pub use self::{joining::Applicant, settings::ClusterSettings};
+use crate::{catalog::Catalog, node::Node};
 
 pub struct Cluster {
     store: Store,
@@ -180,6 +183,13 @@ impl Cluster {
         self.membership
             .as_ref()
             .ok_or_else(|| Error::invalid("this node runs alone; start nodes with --etcd to make a cluster"))
+    }
+}
+
+/// Brings data to its owners, for as long as the node runs.
+pub async fn move_data(node: Arc<Node>) {
+    if let Ok(membership) = node.cluster.membership() {
+        tokio::join!(gains::fetch_gained(&node, membership), membership.hand_over_strays());
     }
 }
 

@@ -20,7 +20,7 @@ impl Store {
         keep: impl Fn(BucketId) -> bool,
     ) -> Result<()> {
         let is_dropped = |row: &Row| !keep(row.id.bucket) && dropped(row.id.partition());
-        self.shared().change_rows(&[db::HEAD], is_dropped, |batch, id| batch.detach_head(id.bucket, &id.key))
+        self.shared().change_rows(&[db::HEAD], is_dropped, |batch, id| batch.detach_head(id.bucket, &id.key, |_| true))
     }
 
     /// Frees the entries and pins of expired objects. Eviction does that too, but never meets a head without a chunk.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use headrace_fabric::Pool;
-use headrace_proto::{BucketId, ChunkId, DriveId, Error, Head, Result, unix_ms};
+use headrace_proto::{BucketId, ChunkId, DriveId, Error, Head, Partition, Result, Version, unix_ms};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
@@ -104,6 +104,25 @@ impl Store {
     pub fn remove_chunk(&self, id: ChunkId) -> impl Future<Output = Result<bool>> + Send + use<> {
         let id = OwnedChunkId::from(id);
         self.shared().index.apply(move |batch| batch.remove_chunk(id.id()))
+    }
+
+    /// Removes a head that another node now holds, if it still has this version, and leaves its chunks. Does not sync.
+    pub fn detach_head(
+        &self,
+        bucket: BucketId,
+        key: &str,
+        version: Version,
+    ) -> impl Future<Output = Result<()>> + use<> {
+        let key = key.to_owned();
+        self.shared().index.apply(move |batch| batch.detach_head(bucket, &key, |head| head.version == version))
+    }
+
+    /// The partitions that have a head here, or a chunk that is not dead. Blocks.
+    pub fn partitions_in_use(&self) -> Result<Vec<Partition>> {
+        // First chunks that wait for their heads are not counted yet.
+        futures::executor::block_on(self.shared().index.apply(|batch| batch.adopt_staged(|_| true)))?;
+        let ledger = self.shared().index.ledger.lock();
+        Ok(ledger.by_partition.iter().filter(|(_, count)| **count > 0).map(|(partition, _)| *partition).collect())
     }
 
     /// Saves one of the node's own records, synced together with every earlier write.

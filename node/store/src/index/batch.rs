@@ -126,7 +126,8 @@ impl<'a> Batch<'a> {
         for (sign, entry) in [(1, after), (-1, previous)] {
             let Some(entry) = entry else { continue };
             let segment = entry.place.and_then(|place| self.index.space.segment(place.segment));
-            self.ledger.count(sign, bucket, name.len(), is_head, &entry, segment.as_deref());
+            let id = slot.key.chunk(entry.head.version, slot.chunk.map_or(0, |(_, index)| index));
+            self.ledger.count(sign, id, is_head, &entry, segment.as_deref());
         }
     }
 

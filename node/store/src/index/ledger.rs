@@ -1,7 +1,7 @@
 //! What the committer keeps beside the entries: their totals, and a little history.
 
 use hashbrown::{HashMap, HashSet};
-use headrace_proto::BucketId;
+use headrace_proto::{BucketId, ChunkId, Partition};
 
 use super::entry::{ChunkState, Entry};
 use super::ghosts::Ghosts;
@@ -14,6 +14,8 @@ pub struct Ledger {
     /// Without `drive_bytes`, which the space knows.
     pub usage: HashMap<BucketId, BucketUsage>,
     pub chunks: u64,
+    /// How many heads and living chunks each partition has.
+    pub by_partition: HashMap<Partition, u64>,
     /// How many unpinned ones each bucket has, if it has any.
     pub empty_objects: HashMap<BucketId, u64>,
     pub ghosts: Ghosts,
@@ -24,18 +26,14 @@ pub struct Ledger {
 
 impl Ledger {
     /// Counts an entry in (`sign` 1) or out (-1). `segment` is where its chunk lies.
-    pub fn count(
-        &mut self,
-        sign: i64,
-        bucket: BucketId,
-        key_bytes: usize,
-        is_head: bool,
-        entry: &Entry,
-        segment: Option<&Segment>,
-    ) {
+    pub fn count(&mut self, sign: i64, id: ChunkId, is_head: bool, entry: &Entry, segment: Option<&Segment>) {
+        let (bucket, key_bytes) = (id.bucket, id.key.len());
         let usage = self.usage.entry(bucket).or_default();
         let add = |total: &mut u64, amount: usize| *total = total.wrapping_add_signed(sign * amount as i64);
         add(&mut usage.objects, is_head.into());
+        if is_head || entry.state != ChunkState::Dead {
+            add(self.by_partition.entry(id.partition()).or_default(), 1);
+        }
         if entry.head.size == 0 && entry.state == ChunkState::Pinned {
             add(&mut usage.pinned_bytes, EMPTY_OBJECT_BYTES as usize);
         } else if entry.head.size == 0 {
@@ -60,6 +58,9 @@ impl Ledger {
     /// Takes in the totals of other entries.
     pub fn merge(&mut self, other: Self) {
         self.chunks += other.chunks;
+        for (partition, count) in other.by_partition {
+            *self.by_partition.entry(partition).or_default() += count;
+        }
         for (bucket, count) in other.empty_objects {
             *self.empty_objects.entry(bucket).or_default() += count;
         }

@@ -43,7 +43,7 @@ impl Index {
                 }
                 segment = Some(&**found);
             }
-            ledger.count(1, id.bucket, id.key.len(), is_head, &entry, segment);
+            ledger.count(1, id, is_head, &entry, segment);
             let tag = self.tagger.key(id.bucket, id.key);
             self.table.load(if is_head { tag } else { self.tagger.chunk(tag, id.version, id.index) }, &entry);
             Ok(Step::Next)

@@ -128,9 +128,9 @@ impl Batch<'_> {
     }
 
     /// Removes a head and leaves its chunks as they are.
-    pub fn detach_head(&mut self, bucket: BucketId, name: &str) {
+    pub fn detach_head(&mut self, bucket: BucketId, name: &str, is_unwanted: impl FnOnce(&Head) -> bool) {
         let key = self.key(bucket, name);
-        let Some(old) = self.get(Slot::head(key)) else { return };
+        let Some(old) = self.get(Slot::head(key)).filter(|entry| is_unwanted(&entry.head)) else { return };
         if let Some(chunk) = old.first_chunk() {
             self.set(self.chunk_slot(key, old.head.version, 0), Some(chunk));
         }

@@ -1,5 +1,5 @@
 use futures::executor::block_on;
-use headrace_proto::{BucketId, CHUNK_BYTES, Head, Kind, Partition};
+use headrace_proto::{BucketId, CHUNK_BYTES, Head, Kind, Partition, Version};
 use headrace_store::{Change, ChunkState, Listed, LocalChunk, Store};
 
 use crate::rig::*;
@@ -144,4 +144,23 @@ fn a_removed_bucket_leaves_nothing() {
     assert_eq!(rig.store().usage().into_keys().collect::<Vec<_>>(), [BucketId(8)]);
     assert_eq!((rig.store().stats().index_entries, rig.store().stats().drives[0].used_bytes), (1, 32 << 10));
     assert_eq!(rig.run(async move |client| client.count_hits(&other).await), 1);
+}
+
+#[test]
+fn a_partition_is_in_use_until_its_head_and_its_chunk_have_both_left() {
+    let mut rig = Rig::started(&[64 * MIB]);
+    let object = Object::new(BUCKET, "key", 100);
+    let (put, in_use) = (object.clone(), [object.chunk(0).partition()]);
+    rig.run(async move |client| client.put(&put).await.unwrap());
+    rig.restart().unwrap();
+    let store = rig.store();
+    block_on(store.detach_head(BUCKET, "key", Version(1))).unwrap();
+    assert_eq!(store.head(BUCKET, "key"), Ok(Some(object.head)));
+    block_on(store.detach_head(BUCKET, "key", object.head.version)).unwrap();
+    assert_eq!((store.head(BUCKET, "key"), store.partitions_in_use()), (Ok(None), Ok(in_use.into())));
+    assert_eq!(block_on(store.remove_chunk(object.chunk(0))), Ok(true));
+    assert_eq!(store.partitions_in_use(), Ok(vec![]));
+
+    rig.run(async move |client| client.write_chunk(&object, 0, true).await.unwrap());
+    assert_eq!(store.partitions_in_use(), Ok(in_use.into()), "a chunk whose head never came");
 }
