@@ -6,6 +6,8 @@ use bytes::Bytes;
 use headrace::Bucket;
 
 const PAGE_BYTES: u64 = 4096;
+/// Large allocations would stay in the heap, and hide what the SDK's memory does.
+const PIECE_BYTES: usize = 64 << 10;
 /// A prime, so that neighbouring pages and seeds start at different places in the noise.
 const NOISE_STARTS: u64 = 65_521;
 
@@ -36,6 +38,34 @@ impl Content {
     pub fn identify(bytes: &[u8]) -> Option<Self> {
         let content = Self::new(u64::from_le_bytes(*bytes.first_chunk()?), bytes.len());
         (bytes.len() >= Self::MIN_IDENTIFIABLE_BYTES && content.bytes() == bytes).then_some(content)
+    }
+
+    /// Whether the bytes of this range tell one content from all others.
+    pub(crate) fn is_named_in(range: Range<usize>) -> bool {
+        range.start.next_multiple_of(PAGE_BYTES as usize) + Self::MIN_IDENTIFIABLE_BYTES <= range.end
+    }
+
+    /// Whether a get of `range` from this content gives `bytes`.
+    pub(crate) fn has_at(&self, range: Range<usize>, bytes: &[u8]) -> bool {
+        range.end.min(self.len).checked_sub(range.start) == Some(bytes.len())
+            && self.pieces(range).eq(bytes.chunks(PIECE_BYTES))
+    }
+
+    /// Writes all of it to `memory`.
+    pub(crate) fn fill(&self, memory: &mut [u8]) {
+        self.pieces(0..self.len).zip(memory.chunks_mut(PIECE_BYTES)).for_each(|(from, to)| to.copy_from_slice(&from));
+    }
+
+    /// As its head gives it.
+    pub(crate) fn checksum(&self) -> u64 {
+        let mut digest = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc64Nvme);
+        self.pieces(0..self.len).for_each(|piece| digest.update(&piece));
+        digest.finalize()
+    }
+
+    fn pieces(&self, range: Range<usize>) -> impl Iterator<Item = Bytes> {
+        let end = range.end.min(self.len);
+        (range.start..end).step_by(PIECE_BYTES).map(move |at| self.range(at..end.min(at + PIECE_BYTES)))
     }
 
     pub fn bytes(&self) -> Bytes {
@@ -107,6 +137,8 @@ mod tests {
         flipped[5000] ^= 1;
         for wrong in [&mixed[..], &moved, &flipped, &bytes[..8192]] {
             assert_eq!(Content::identify(wrong), None);
+            assert!(!content.has_at(100..usize::MAX, &wrong[100..]));
         }
+        assert!(content.has_at(100..usize::MAX, &bytes[100..]) && content.has_at(100..200, &bytes[100..200]));
     }
 }

@@ -54,7 +54,13 @@ impl History {
     /// Panics at a wrong, stale or lost object.
     #[track_caller]
     pub fn check(&self) {
-        let violations = self.violations();
+        self.check_but_for(|_| false);
+    }
+
+    /// For buckets that promise less.
+    #[track_caller]
+    pub fn check_but_for(&self, is_allowed: fn(&Violation) -> bool) {
+        let (allowed, violations): (Vec<_>, Vec<_>) = self.violations().into_iter().partition(is_allowed);
         assert!(
             violations.is_empty(),
             "{} broken promises: {:#?}",
@@ -64,9 +70,10 @@ impl History {
         let hits = self.calls.iter().filter(|call| matches!(call.action, Action::Read(Some(_)))).count();
         let failed = |call: &&Call| matches!(call.action, Action::Write(_, Outcome::Unknown | Outcome::Refused));
         println!(
-            "checked {} calls: {hits} hits, {} failed writes",
+            "checked {} calls: {hits} hits, {} failed writes, {} excused",
             self.calls.len(),
-            self.calls.iter().filter(failed).count()
+            self.calls.iter().filter(failed).count(),
+            allowed.len()
         );
         assert!(hits > 0, "no get hit, so the history shows nothing");
     }

@@ -38,4 +38,4 @@ pub use support::{
     GIB, KIB, MIB, PATIENCE, assert_fails, assert_mentions, block_on, create_bucket, create_bucket_with, eventually,
     http_get, quick_or_full, runtime, seeded, setting, wait_until,
 };
-pub use workload::Workload;
+pub use workload::{Mix, Workload};

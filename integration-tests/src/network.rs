@@ -38,9 +38,21 @@ impl Network {
         shell(&[], "ip link set lo mtu 1500; tc qdisc add dev lo root tbf rate 40mbit burst 64kb latency 50ms");
     }
 
-    pub fn add_host(&self) -> Host {
+    /// Another address in the test's own namespace, where its clients can use the local transport. Other hosts may cut
+    /// themselves off from it; it must not be cut off or unplugged itself.
+    pub fn add_neighbour(&self) -> Host {
+        let ip = format!("{SUBNET}.{}", self.next_number());
+        shell(&[], &format!("ip addr add {ip}/24 dev hub"));
+        Host { ip, holder: Process::spawn("host", command(["sleep", "infinity"])) }
+    }
+
+    fn next_number(&self) -> u8 {
         self.last_host.update(|last| last + 1);
-        let number = self.last_host.get();
+        self.last_host.get()
+    }
+
+    pub fn add_host(&self) -> Host {
+        let number = self.next_number();
         let holder = Process::spawn("host", command(["unshare", "--net", "sleep", "infinity"]));
         let pid = holder.pid();
         let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/net")).expect("the process runs");

@@ -265,7 +265,7 @@ impl Node {
     }
 
     /// Waits until the node names its address or exits.
-    fn outcome(&mut self) -> Option<String> {
+    pub fn outcome(&mut self) -> Option<String> {
         wait_until("the node serves or exits", || {
             let stdout = self.stdout();
             let line = stdout.split_inclusive('\n').find_map(|line| line.strip_prefix("listening on "));

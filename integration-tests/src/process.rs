@@ -3,6 +3,7 @@
 use std::{
     ffi::OsStr,
     fs,
+    io::{BufRead, BufReader},
     os::unix::fs::FileTypeExt,
     path::PathBuf,
     process::{Child, Command, ExitStatus, Stdio},
@@ -72,10 +73,18 @@ pub(crate) fn rerun(closure: &str, wrapper: &[&str], body: impl FnOnce()) {
     let test = closure.split_once("::").expect("a crate's name").1.trim_end_matches("::{{closure}}");
     let mut command = command(wrapper);
     command.arg(std::env::current_exe().expect("the test's own path")).args([test, "--exact", "--nocapture"]);
-    let output = command.env(OWN_PROCESS_VARIABLE, "1").output().expect("run the test again");
-    let stdout = String::from_utf8_lossy(&output.stdout);
-    println!("{stdout}{}", String::from_utf8_lossy(&output.stderr));
-    assert!(output.status.success() && stdout.contains("ok. 1 passed"), "{test} did not pass in its own process");
+    let (output, writer) = std::io::pipe().expect("make a pipe");
+    command.env(OWN_PROCESS_VARIABLE, "1").stdout(writer.try_clone().expect("copy a pipe")).stderr(writer);
+    let mut child = command.spawn().expect("run the test again");
+    // It holds the pipe open.
+    drop(command);
+    let mut has_run = false;
+    for line in BufReader::new(output).split(b'\n') {
+        let line = String::from_utf8_lossy(&line.expect("read a pipe")).into_owned();
+        has_run |= line.contains("ok. 1 passed");
+        println!("{line}");
+    }
+    assert!(child.wait().expect("wait for the test").success() && has_run, "{test} did not pass in its own process");
 }
 
 /// A running program with its output in files. Dropping it kills it.

@@ -6,27 +6,19 @@ use std::{
     time::{Duration, Instant},
 };
 
+use headrace::BucketInfo;
 use headrace_integration_tests::{
-    Cluster, Etcd, Host, Network, Node, NodeSpec, Process, Workload, block_on, create_bucket, eventually, runtime,
-    seeded, setting,
+    Network, Node, Workload, block_on, create_bucket, create_bucket_with, eventually, runtime, seeded, setting,
 };
 use headrace_proto::{
     Partition,
     grpc::{LookupRequest, cache_client::CacheClient},
 };
 
-use crate::stock::quick_node;
-
-#[derive(Clone, Copy, Debug)]
-enum Fault {
-    Kill,
-    Pause,
-    /// From etcd and the other nodes. Clients still reach it, so only fencing keeps it from answering them.
-    CutOff,
-    Unplug,
-    /// From the other nodes alone, so its lease lives on.
-    CutOffFromPeers,
-}
+use crate::{
+    site::{Fault, Site},
+    stock::quick_node,
+};
 
 /// The faults that the other nodes must get over by themselves.
 const OUTAGES: [Fault; 3] = [Fault::Kill, Fault::Pause, Fault::CutOff];
@@ -35,7 +27,7 @@ const BRIEF_FAULTS: [Fault; 5] = [Fault::Kill, Fault::Pause, Fault::CutOff, Faul
 #[test]
 fn every_key_stays_right_through_outages_joins_and_drains() {
     Network::isolated(|network| {
-        let (mut site, mut random) = (Site::start(network, 2), seeded());
+        let (mut site, mut random) = (start_site(network, 2), seeded());
         let workload = Workload::start(&site.cluster.config(), &mut random);
         for _ in 0..setting("HEADRACE_TEST_ROUNDS", 1) {
             let mut outages = OUTAGES;
@@ -47,7 +39,9 @@ fn every_key_stays_right_through_outages_joins_and_drains() {
                 // The others take over, and then replace much of what the victim holds.
                 workload.read_every_key();
                 workload.wait_for_writes(100);
-                site.heal(fault, victim);
+                site.ask_directly(&workload);
+                site.heal(victim);
+                site.ask_directly(&workload);
                 workload.read_every_key();
                 site.cluster.wait_until_at_rest();
             }
@@ -57,7 +51,7 @@ fn every_key_stays_right_through_outages_joins_and_drains() {
             site.drain(leaver, |site| {
                 sleep(Duration::from_millis(random.u64(..3000)));
                 site.inflict(Fault::Kill, stayer);
-                site.heal(Fault::Kill, stayer);
+                site.heal(stayer);
             });
             workload.read_every_key();
         }
@@ -69,21 +63,19 @@ fn every_key_stays_right_through_outages_joins_and_drains() {
 #[test]
 fn every_key_stays_right_through_overlapping_faults() {
     Network::isolated(|network| {
-        let (mut site, mut random) = (Site::start(network, setting("HEADRACE_TEST_REPLICAS", 2) as u8), seeded());
+        let (mut site, mut random) = (start_site(network, setting("HEADRACE_TEST_REPLICAS", 2) as u8), seeded());
         let workload = Workload::start(&site.cluster.config(), &mut random);
         workload.wait_for_writes(100);
-        let mut faults = [None; 3];
         for _ in 0..16 * setting("HEADRACE_TEST_ROUNDS", 1) {
-            let victim = random.usize(..faults.len());
-            match faults[victim].take() {
-                Some(fault) => site.heal(fault, victim),
-                None => site.inflict(*faults[victim].insert(random.choice(BRIEF_FAULTS).unwrap()), victim),
+            let victim = random.usize(..site.hosts.len());
+            match site.faults[victim] {
+                Some(_) => site.heal(victim),
+                None => site.inflict(random.choice(BRIEF_FAULTS).unwrap(), victim),
             }
             sleep(Duration::from_millis(random.u64(..2000)));
+            site.ask_directly(&workload);
         }
-        for (victim, fault) in faults.into_iter().enumerate() {
-            fault.inspect(|&fault| site.heal(fault, victim));
-        }
+        site.heal_all();
         site.cluster.wait_until_at_rest();
         workload.read_every_key();
         workload.wait_for_writes(100);
@@ -95,7 +87,7 @@ fn every_key_stays_right_through_overlapping_faults() {
 #[test]
 fn an_owner_that_slept_through_its_replacement_serves_no_old_head() {
     Network::isolated(|network| {
-        let mut site = Site::start(network, 2);
+        let mut site = start_site(network, 2);
         let (map, client) = (site.cluster.wait_until_at_rest(), site.cluster.client());
         let runtime = runtime();
         let bucket = runtime.block_on(create_bucket(&client, "fenced"));
@@ -112,77 +104,49 @@ fn an_owner_that_slept_through_its_replacement_serves_no_old_head() {
         assert_eq!(size_at(&site.cluster.nodes[victim]), Ok(Some(3)));
 
         site.inflict(Fault::CutOff, victim);
-        site.inflict(Fault::Pause, victim);
+        site.cluster.nodes[victim].pause();
         runtime.block_on(eventually("another node takes over", async || bucket.put("key", "newer").await.is_ok()));
-        site.heal(Fault::Pause, victim);
+        site.cluster.nodes[victim].resume();
         let answer = size_at(&site.cluster.nodes[victim]);
         assert!(answer.is_err(), "a node that cannot know the current head answered {answer:?}");
     });
 }
 
-/// Three nodes and an etcd, each on a host of its own.
-struct Site<'a> {
-    cluster: Cluster,
-    /// In the order of the cluster's nodes.
-    hosts: Vec<Host>,
-    etcd_host: Host,
-    network: &'a Network,
-    started: Instant,
+#[test]
+fn a_stand_in_loses_no_put_that_arrives_while_it_hands_others_over() {
+    Network::isolated(|network| {
+        let site = Site::start(network, vec![network.add_host(), network.add_host()], 1, quick_node());
+        let (runtime, client) = (runtime(), site.cluster.client());
+        let settings = BucketInfo { name: "frozen".into(), immutable: true, ..Default::default() };
+        let bucket = runtime.block_on(create_bucket_with(&client, settings));
+        site.hosts[0].cut_off_from([network.own_ip().as_str()]);
+
+        let mut keys = Vec::new();
+        let mut put_more = || {
+            let batch: Vec<_> = (keys.len()..).take(8).map(|number| number.to_string()).collect();
+            let items = batch.iter().map(|key| (key, "bytes")).collect();
+            let stored = runtime.block_on(bucket.put_many(items, Default::default()));
+            assert!(stored.iter().all(Result::is_ok), "{stored:?}");
+            keys.extend(batch);
+        };
+        (0..10).for_each(|_| put_more());
+        // A new map makes the stand-in hand over, a second later. Each drive that a node gains makes one.
+        let drive = site.cluster.nodes[1].home().join("drive");
+        std::fs::File::create(&drive).unwrap().set_len(32 << 20).unwrap();
+        site.cluster.nodes[1].cli().ok(&["drive", "add", drive.to_str().unwrap(), "--node", site.hosts[1].ip()]);
+        let started = Instant::now();
+        while started.elapsed() < Duration::from_secs(6) {
+            put_more();
+        }
+
+        site.hosts[0].heal();
+        site.cluster.wait_until_at_rest();
+        let found = runtime.block_on(site.cluster.client().bucket("frozen").get_many(&keys));
+        let lost: Vec<_> = keys.iter().zip(found).filter(|(_, found)| *found != Ok(Some("bytes".into()))).collect();
+        assert_eq!(lost, []);
+    });
 }
 
-impl<'a> Site<'a> {
-    fn start(network: &'a Network, replicas: u8) -> Self {
-        let (etcd_host, hosts) = (network.add_host(), Vec::from([(); 3].map(|()| network.add_host())));
-        let cluster = Cluster::start_with(Etcd::start_on(&etcd_host), replicas, hosts.iter().map(spec));
-        Self { cluster, hosts, etcd_host, network, started: Instant::now() }
-    }
-
-    fn inflict(&mut self, fault: Fault, victim: usize) {
-        self.note(&format!("{fault:?}"), victim);
-        let (node, host, peers) =
-            (&mut self.cluster.nodes[victim], &self.hosts[victim], self.hosts.iter().map(Host::ip));
-        match fault {
-            Fault::Kill => node.kill(),
-            Fault::Pause => node.pause(),
-            Fault::CutOff => host.cut_off_from(peers.chain([self.etcd_host.ip()])),
-            Fault::CutOffFromPeers => host.cut_off_from(peers),
-            Fault::Unplug => host.unplug(),
-        }
-    }
-
-    fn heal(&mut self, fault: Fault, victim: usize) {
-        self.note("heal", victim);
-        match fault {
-            Fault::Kill => self.cluster.nodes[victim].restart(),
-            Fault::Pause => self.cluster.nodes[victim].resume(),
-            Fault::CutOff | Fault::CutOffFromPeers | Fault::Unplug => self.hosts[victim].heal(),
-        }
-    }
-
-    fn join(&mut self) {
-        let host = self.network.add_host();
-        self.cluster.join(spec(&host));
-        self.hosts.push(host);
-        self.note("joined", self.hosts.len() - 1);
-    }
-
-    /// Drains a node while `meanwhile` runs, and destroys it once the command says that it may go.
-    fn drain(&mut self, leaver: usize, meanwhile: impl FnOnce(&mut Self)) {
-        self.note("drain", leaver);
-        let cli = self.cluster.cli();
-        let mut drain = Process::spawn("drain", cli.command(&["node", "drain", self.hosts[leaver].ip()]));
-        meanwhile(self);
-        assert!(drain.wait().success());
-        self.note("drained", leaver);
-        drop((self.cluster.nodes.remove(leaver), self.hosts.remove(leaver)));
-        self.cluster.wait_until_at_rest();
-    }
-
-    fn note(&self, event: &str, host: usize) {
-        println!("{:5.1} s: {event} {}", self.started.elapsed().as_secs_f32(), self.hosts[host].ip());
-    }
-}
-
-fn spec(host: &Host) -> NodeSpec {
-    quick_node().on(host).flag("--name", host.ip()).flag("--capacity", "1GiB")
+fn start_site(network: &Network, replicas: u8) -> Site<'_> {
+    Site::start(network, [(); 3].map(|()| network.add_host()).into(), replicas, quick_node().flag("--capacity", "1GiB"))
 }

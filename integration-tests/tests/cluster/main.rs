@@ -5,6 +5,8 @@ mod etcd;
 mod faults;
 mod membership;
 mod refusals;
+mod site;
+mod soak;
 mod stock;
 mod sweeping;
 
