@@ -134,6 +134,7 @@ pub(super) struct Calls {
     /// When the node last sent anything, or last owed nothing.
     pub last_heard: Instant,
     last_turn: Instant,
+    was_stale: bool,
     timer: Pin<Box<Sleep>>,
     went_silent: Arc<AtomicBool>,
 }
@@ -141,13 +142,24 @@ pub(super) struct Calls {
 impl Calls {
     pub fn new(window: usize, messages: mpsc::UnboundedReceiver<Message>, went_silent: Arc<AtomicBool>) -> Self {
         let (last_heard, timer) = (Instant::now(), Box::pin(sleep(SILENCE)));
-        Self { connection: Connection::new(window), messages, last_heard, last_turn: last_heard, timer, went_silent }
+        Self {
+            connection: Connection::new(window),
+            messages,
+            last_heard,
+            last_turn: last_heard,
+            was_stale: false,
+            timer,
+            went_silent,
+        }
     }
 
     /// Call this first in each turn, and yield if it is true. A blocking client's reactor stands still between calls,
     /// so it may not know that the connection has closed.
     pub fn is_stale(&mut self, now: Instant) -> bool {
-        now - std::mem::replace(&mut self.last_turn, now) > STALE
+        let gap = now - std::mem::replace(&mut self.last_turn, now);
+        // Never twice in a row, or a runtime whose every round is slow would starve the link.
+        self.was_stale = gap > STALE && !self.was_stale;
+        self.was_stale
     }
 
     /// Queues new calls, and returns those that are overdue or cancelled, each with its id if it was sent.

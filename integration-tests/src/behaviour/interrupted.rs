@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use headrace::{Buffer, CHUNK_BYTES, Kind, PutOptions, Result};
+use headrace::{Buffer, CHUNK_BYTES, Client, Kind, PutOptions, Result};
 use tokio::time::{sleep, timeout};
 
 use super::{
@@ -10,10 +10,28 @@ use super::{
     buffers::{is_marked, mark},
     content_for,
 };
-use crate::{Content, KIB, MIB, assert_fails};
+use crate::{Content, KIB, MIB, assert_fails, block_on};
 
 /// How many points in a transfer are tried.
 const CUTS: u32 = 6;
+
+pub async fn a_busy_runtime_still_gets_its_answers(scene: &Scene) {
+    let stored = scene.put("busy", 4 * KIB).await;
+    let (config, name) = (scene.client.config().clone(), scene.bucket.name());
+    block_on(async {
+        let bucket = Client::new(config).unwrap().bucket(name);
+        stored.expect_at(&bucket, "busy").await;
+        tokio::spawn(async {
+            loop {
+                std::thread::sleep(Duration::from_millis(15));
+                tokio::task::yield_now().await;
+            }
+        });
+        for _ in 0..3 {
+            stored.expect_at(&bucket, "busy").await;
+        }
+    });
+}
 
 pub async fn a_buffer_is_left_alone_after_its_call_timed_out(scene: &Scene) {
     let hurried = scene.bucket.with_timeout(Duration::from_millis(50));

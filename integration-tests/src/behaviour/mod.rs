@@ -50,6 +50,7 @@ macro_rules! behaviour_suite {
             interrupted::a_buffer_is_left_alone_after_its_call_timed_out
             interrupted::deadlines_cut_transfers_cleanly
             interrupted::cancelled_calls_harm_nothing
+            interrupted::a_busy_runtime_still_gets_its_answers
             blocking::blocking_calls_do_the_same
         }
     };

@@ -17,12 +17,12 @@ use crate::data::session::Permit;
 const LEND_FROM_BYTES: usize = 64 << 10;
 
 /// How much of the transfer pool may be on loan. A receipt can wait in a stream behind a put that waits for memory,
-/// so most of the pool must come back without one.
+/// so half of the pool must come back without one.
 pub struct LoanLimit(Arc<Semaphore>);
 
 impl LoanLimit {
     pub fn of_pool(pool_bytes: usize) -> Self {
-        Self(Arc::new(Semaphore::new((pool_bytes / 4).saturating_sub(CHUNK_BYTES))))
+        Self(Arc::new(Semaphore::new((pool_bytes / 2).saturating_sub(CHUNK_BYTES))))
     }
 }
 
@@ -77,7 +77,7 @@ mod tests {
 
     #[test]
     fn a_late_receipt_does_not_end_a_newer_loan() {
-        let (mut loans, limit) = (Loans::default(), LoanLimit::of_pool(4 * (CHUNK_BYTES + LEND_FROM_BYTES)));
+        let (mut loans, limit) = (Loans::default(), LoanLimit::of_pool(2 * (CHUNK_BYTES + LEND_FROM_BYTES)));
         let blocks = Blocks { data: vec![0; LEND_FROM_BYTES].into(), ..Blocks::default() };
         assert!(!loans.open(&Blocks { tier: Tier::Origin, ..blocks.clone() }, &limit));
         assert!(loans.open(&blocks, &limit));
