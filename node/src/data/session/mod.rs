@@ -1,29 +1,29 @@
 //! One client's requests, whatever the transport. The transport only pulls payload into the memory that
 //! [`Session::reserve`] gives it, and pushes the blocks that [`Session::serve`] returns.
 
+mod reads;
+mod seat;
+
 use std::{
     cell::Cell,
-    ops::Range,
     pin::pin,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use futures::FutureExt;
 use headrace::telemetry;
 use headrace_fabric::Buffer;
 use headrace_proto::{
-    BLOCK_BYTES, BLOCKS_PER_CHUNK, CHUNK_BYTES, CHUNKS_PER_STRIPE, ChunkId, Error, Head, Kind, MAX_CHUNKS, Partition,
-    Result, Span, Version, check_key, check_size,
+    CHUNK_BYTES, ChunkId, Error, Head, Kind, MAX_CHUNKS, Partition, Result, Version, check_key, check_size,
     checksum::sums_len,
-    connection::WINDOW,
-    frame::{Delivery, Operation, PEER_EPOCH, Reply, Request, Sums},
+    frame::{Delivery, Operation, Reply, Request, Sums},
     grpc::{BucketInfo, Right},
     unix_ms,
 };
-use headrace_store::{Blocks, Change, ChunkState, Incoming, Tier};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use headrace_store::{Blocks, Change, ChunkState, Incoming};
+use tokio::sync::Semaphore;
 
+pub use self::seat::{Permit, Seat, Window};
 use crate::{
     access::Caller,
     node::Node,
@@ -31,64 +31,8 @@ use crate::{
     telemetry::counts::{self, Found, OPERATIONS, TRANSPORTS, Transport},
 };
 
-/// The most sessions at once, counting connections that have not shown a ticket yet.
-const MAX_SESSIONS: usize = 16_384;
 /// The most payload that one session holds, and it never holds more than a quarter of the transfer pool.
 const MAX_SHARE_BYTES: usize = 32 << 20;
-/// A session that holds memory and moves no byte for this long is reset. Others' need shortens it.
-const STALL: Duration = Duration::from_secs(15);
-const STALL_UNDER_PRESSURE: Duration = Duration::from_secs(2);
-
-/// Counts towards the node's sessions until it is dropped.
-pub struct Seat(pub Arc<Node>);
-
-impl Seat {
-    pub fn take(node: Arc<Node>) -> Result<Self> {
-        let taken = node.sessions.fetch_add(1, Relaxed);
-        let full = "it has 16,384 sessions, which is its limit; close idle clients, or lower their HEADRACE_FLOWS";
-        Some(Self(node)).filter(|_| taken < MAX_SESSIONS).ok_or_else(|| Error::unavailable(full))
-    }
-
-    /// How long a transfer may make no progress.
-    pub fn stall_limit(&self) -> Duration {
-        if self.0.store.transfer_pool().has_waiters() { STALL_UNDER_PRESSURE } else { STALL }
-    }
-}
-
-impl Drop for Seat {
-    fn drop(&mut self) {
-        self.0.sessions.fetch_sub(1, Relaxed);
-    }
-}
-
-/// Part of a session's window or of its share of memory. The transport holds it until the reply has left.
-pub type Permit = OwnedSemaphorePermit;
-
-/// The requests that one connection may have in flight.
-pub struct Window(Arc<Semaphore>);
-
-impl Window {
-    pub fn new() -> Self {
-        Self(Arc::new(Semaphore::new(WINDOW)))
-    }
-
-    /// Waits only if the client sends more than it has credit for.
-    pub async fn enter(&self) -> Permit {
-        take(&self.0, 1).await
-    }
-
-    pub fn try_enter(&self) -> Option<Permit> {
-        self.0.clone().try_acquire_owned().ok()
-    }
-
-    pub fn is_idle(&self) -> bool {
-        self.0.available_permits() == WINDOW
-    }
-
-    pub async fn idle(&self) {
-        drop(take(&self.0, WINDOW).await);
-    }
-}
 
 pub struct Session {
     node: Arc<Node>,
@@ -226,25 +170,6 @@ impl Session {
         served
     }
 
-    /// [`Self::serve`] for a get that the memory tier can answer at once, where a task would cost more than the rest.
-    pub fn serve_from_memory(&self, job: &Job, room: usize) -> Option<Served> {
-        let Request { operation: Operation::Get { range, whole }, trace: None, key, .. } = &job.request else {
-            return None;
-        };
-        if !self.was_from_memory.take() || telemetry::Span::is_wanted() {
-            return None;
-        }
-        let bucket = self.allow(job).now_or_never()?.ok().filter(|bucket| bucket.origin.is_none())?;
-        let head = self.node.head(&bucket, key).now_or_never()?.ok()??;
-        let span = span_with_head(&head, range, *whole, room)?;
-        let share = self.share.clone().try_acquire_many_owned(span.block_bytes(&head).len() as u32).ok()?;
-        let blocks = self.node.store.read_resident(job.chunk(head.version, span.index), span.blocks())?;
-        self.was_from_memory.set(true);
-        let served = Served::Blocks { head: Some(head), blocks, share };
-        counts::request(&self.counted(job, 0), Ok(served.found()));
-        Some(served)
-    }
-
     fn counted(&self, Job { request, arrived, .. }: &Job, received_bytes: usize) -> counts::Request {
         let (operation, bucket) = (counts::classify(&request.operation), request.bucket);
         counts::Request { operation, transport: self.transport, bucket, arrived: *arrived, received_bytes }
@@ -331,79 +256,6 @@ impl Session {
         Ok(bucket)
     }
 
-    async fn get(&self, job: &Job, bucket: &BucketInfo, range: Range<u64>, whole: bool, room: usize) -> Result<Served> {
-        let mut previous = None;
-        loop {
-            let head = self.node.head(bucket, &job.request.key);
-            let head =
-                if bucket.origin.is_some() { Box::pin(job.within_deadline(bucket, head)).await } else { head.await };
-            let Some(head) = head? else {
-                return Ok(Served::Reply(Reply::Miss));
-            };
-            // Without its chunk, a head is worth a second look only if it was replaced a moment ago.
-            let fresh = previous.replace(head.version) != Some(head.version);
-            let Some(span) = span_with_head(&head, &range, whole, room).filter(|_| fresh) else {
-                return Ok(Served::Reply(Reply::Found { head: Some(head), delivery: Delivery::None }));
-            };
-            let chunk = job.chunk(head.version, span.index);
-            // The origin must send a chunk to its owner alone, and has been asked for the head just now.
-            let only_head =
-                bucket.origin.is_some().then_some(Reply::Found { head: Some(head), delivery: Delivery::None });
-            let is_elsewhere =
-                only_head.is_some() && span.index >= CHUNKS_PER_STRIPE && !self.node.is_first_owner(chunk.partition());
-            let served =
-                if is_elsewhere { None } else { self.read(job, bucket, Some(head), chunk, span.blocks()).await? };
-            if let Some(served) = served.or(only_head.map(Served::Reply)) {
-                return Ok(served);
-            }
-        }
-    }
-
-    async fn read(
-        &self,
-        job: &Job,
-        bucket: &BucketInfo,
-        head: Option<Head>,
-        chunk: ChunkId<'_>,
-        blocks: Range<u32>,
-    ) -> Result<Option<Served>> {
-        if blocks.is_empty() || blocks.end > BLOCKS_PER_CHUNK {
-            return Err(Error::invalid("the blocks are not within a chunk"));
-        }
-        let (node, len) = (&self.node, blocks.len() * BLOCK_BYTES);
-        if bucket.origin.is_some() && blocks.start == 0 {
-            node.read_ahead(bucket, chunk);
-        }
-        if bucket.origin.is_none() || node.store.has_chunk(chunk) {
-            let share = self.take_share(job, len).await?;
-            let span = telemetry::Span::step("store read");
-            let found = match job.target.take() {
-                Some(target) => {
-                    span.run(Box::pin(node.store.read_into(chunk, blocks.clone(), target)).map(|(_, found)| found))
-                        .await?
-                }
-                None => span.run(pin!(node.store.read(chunk, blocks.clone()))).await?,
-            };
-            self.was_from_memory.set(found.as_ref().is_some_and(|blocks| blocks.tier == Tier::Memory));
-            if found.is_some() || bucket.origin.is_none() {
-                return Ok(found.map(|blocks| Served::Blocks { head, blocks, share }));
-            }
-        }
-        let miss = async {
-            let share = take_share(&self.miss_share, job, len).await?;
-            // A client may come here although the chunk's owner is up, which then still has to be the one to fetch it.
-            if job.request.epoch != PEER_EPOCH
-                && let Err(error) = node.copy_from_peers(bucket, chunk).await
-                && error.kind() == Kind::Origin
-            {
-                return Err(error);
-            }
-            let found = telemetry::Span::step("origin fetch").run(node.read_through(bucket, chunk, blocks)).await?;
-            Ok(found.map(|blocks| Served::Blocks { head, blocks: Blocks { tier: Tier::Origin, ..blocks }, share }))
-        };
-        Box::pin(job.within_deadline(bucket, miss)).await
-    }
-
     async fn put(
         &self,
         job: &Job,
@@ -439,12 +291,6 @@ impl Session {
     }
 }
 
-/// The bytes of a get that may come with its head.
-fn span_with_head(head: &Head, range: &Range<u64>, whole: bool, room: usize) -> Option<Span> {
-    let fits = |span: &Span| span.block_bytes(head).len() <= room && (!whole || head.size <= range.end);
-    Span::only(range.start..range.end.min(head.size)).filter(fits)
-}
-
 async fn take_share(shares: &Arc<Semaphore>, job: &Job, len: usize) -> Result<Permit> {
     if let Ok(share) = shares.clone().try_acquire_many_owned(len as u32) {
         return Ok(share);
@@ -452,8 +298,4 @@ async fn take_share(shares: &Arc<Semaphore>, job: &Job, len: usize) -> Result<Pe
     let share = shares.clone().acquire_many_owned(len as u32).await;
     let share = share.map_err(|_| Error::unavailable("the session has ended"))?;
     job.check_deadline().map(|()| share)
-}
-
-async fn take(semaphore: &Arc<Semaphore>, count: usize) -> Permit {
-    semaphore.clone().acquire_many_owned(count as u32).await.expect("the semaphore is never closed")
 }
