@@ -63,7 +63,6 @@ impl Minio {
 
     /// A plain S3 client for the bucket.
     pub fn client(endpoint: &str) -> AmazonS3 {
-        #[expect(deprecated, reason = "the workspace builds no other provider")]
         let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
         let builder = AmazonS3Builder::new().with_endpoint(endpoint).with_allow_http(true).with_bucket_name("data");
         let builder = builder.with_access_key_id(ACCESS_KEY).with_secret_access_key(SECRET_KEY);

@@ -69,7 +69,6 @@ pub struct Origins {
 impl Origins {
     pub fn new(settings: &OriginSettings, store: &Store) -> Self {
         // It fails only if another part of the node has installed the same provider.
-        #[expect(deprecated, reason = "the workspace builds no other provider")]
         let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
         Self {
             settings: settings.clone(),
