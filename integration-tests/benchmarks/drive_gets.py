@@ -19,7 +19,7 @@ from web import random_ranges, start_nginx
 
 SECONDS = 0.4
 # Above this, the gets would say more about memory than about the drive.
-MAX_MEMORY_PERCENT = 15
+MAX_MEMORY_PERCENT = 25
 # At this cost one core fills a link of 400 Gb/s.
 LINE_RATE_MS_PER_GIB = 21
 RANGES = 16
