@@ -11,6 +11,7 @@ mod location;
 mod manifest;
 mod membership;
 mod objects;
+mod open_files;
 mod output;
 mod retention;
 mod status;

@@ -10,7 +10,6 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
 use headrace::{Bucket, BucketInfo, Client, Kind, NodeReport};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 
 use self::{load::Workload, pattern::Pattern, row::Row};
@@ -132,9 +131,7 @@ impl Bench {
             self.depth.iter().all(|&depth| depth >= count),
             "some connections would stay idle; make --depth at least --connections"
         );
-        // If this fails, so does the first socket too many, which says why.
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+        crate::open_files::raise_limit();
         let mut config = connection.client()?.config().clone();
         config.flows = 1;
         (0..count).map(|_| Ok(Client::new(config.clone())?)).collect()

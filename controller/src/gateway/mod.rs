@@ -12,7 +12,6 @@ use clap::{Args, builder::BoolishValueParser};
 use headrace::{Client, peer::tls};
 use hyper::{Method, Request, body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use s3s::{
     s3_error,
     service::{S3Service, S3ServiceBuilder},
@@ -68,9 +67,7 @@ impl Gateway {
         builder.set_access(keys);
         builder.set_validation(access::AnyName);
 
-        // The usual soft limit is below `MAX_CONNECTIONS`.
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+        crate::open_files::raise_limit();
         let listener = TcpListener::bind(self.listen).await;
         let listener = listener.with_context(|| format!("cannot listen on {}; pick another --listen", self.listen))?;
         output::print(&format!("listening on {}\n", listener.local_addr()?))?;

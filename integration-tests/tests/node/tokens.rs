@@ -1,7 +1,9 @@
 //! Every gRPC method and every data frame against tokens that must not work, and what strangers can hold.
 
 use headrace::{BucketInfo, Client, Kind, Right, Version};
-use headrace_integration_tests::{Node, PATIENCE, TOKEN, assert_fails, assert_mentions, create_bucket, eventually};
+use headrace_integration_tests::{
+    Node, PATIENCE, TOKEN, allow_many_files, assert_fails, assert_mentions, create_bucket, eventually,
+};
 use headrace_proto::{
     PROTOCOL_VERSION, Ticket,
     frame::{Frame, Operation},
@@ -10,7 +12,6 @@ use headrace_proto::{
 use http_body_util::{BodyExt, Full};
 use prost::{Message, encoding};
 use prost_types::{DescriptorProto, FileDescriptorSet, field_descriptor_proto::Type};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{io::AsyncReadExt, net::TcpStream, time::timeout};
 use tonic::{Code, Status, body::Body, codegen::http};
 use tower::ServiceExt;
@@ -239,8 +240,7 @@ async fn revoking_ends_idle_sessions_and_streams_of_that_token_alone() {
 #[tokio::test]
 async fn strangers_on_every_port_lock_nobody_out() {
     const FILES: usize = 512;
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
+    allow_many_files();
     let node = Node::spec().wrapper(["prlimit".into(), format!("--nofile={FILES}")]).start();
     let connected_earlier = stock(&node).await;
 
