@@ -3,7 +3,11 @@
 //! Dropping heads reads the whole index, so it runs beside the other writes. What the engine relies on still holds:
 //! no map is saved, and so nothing after it is written, while it gives this node a partition that has old heads.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::future::join_all;
 use headrace_cluster::{DiskWrite, HeadKey, Page, Saved, Update};
@@ -39,6 +43,14 @@ pub fn among(partitions: impl IntoIterator<Item = Partition>) -> impl Fn(Partiti
     move |partition| is_member[partition.index()]
 }
 
+/// A write that failed may have taken effect. Repeating an earlier one for its key would then drop the newer chunk.
+fn keep_last_of_each_key(writes: &mut Vec<&DiskWrite>) {
+    let mut seen = HashSet::new();
+    writes.reverse();
+    writes.retain(|&write| !matches!(write, DiskWrite::Head(Update { key, .. }) if !seen.insert(key)));
+    writes.reverse();
+}
+
 impl Membership {
     pub fn start_disk(self: &Arc<Self>, saved: Option<&Map>) -> mpsc::UnboundedSender<DiskWrite> {
         // The last process may have ended in the middle of dropping any partition that its map does not give it.
@@ -60,8 +72,10 @@ impl Membership {
         let mut writes = Vec::new();
         while queue.recv_many(&mut writes, MAX_BATCH).await > 0 {
             for group in writes.chunk_by(|one, next| matches!((one, next), (DiskWrite::Head(_), DiskWrite::Head(_)))) {
+                let mut left = Vec::from_iter(group);
                 // The store says why it fails, and resumes when it can. Meanwhile this node calls itself absent.
-                while self.write_group(group, &dirty).await.is_err() {
+                while self.write_group(&left, &dirty).await.is_err() {
+                    keep_last_of_each_key(&mut left);
                     tokio::time::sleep(RETRY_PAUSE).await;
                 }
                 self.tell(Event::Synced(group.len())).await;
@@ -71,8 +85,8 @@ impl Membership {
     }
 
     /// `group` is a run of heads, or one write of another kind.
-    async fn write_group(&self, group: &[DiskWrite], dirty: &Dirty) -> Result<()> {
-        match &group[0] {
+    async fn write_group(&self, group: &[&DiskWrite], dirty: &Dirty) -> Result<()> {
+        match group[0] {
             DiskWrite::Head(_) => self.write_heads(group).await,
             DiskWrite::DropHeads(partitions) => {
                 dirty.send_modify(|dirty| dirty.extend(partitions));
@@ -88,7 +102,7 @@ impl Membership {
         }
     }
 
-    async fn write_heads(&self, group: &[DiskWrite]) -> Result<()> {
+    async fn write_heads(&self, group: &[&DiskWrite]) -> Result<()> {
         let written = group.iter().filter_map(|write| {
             let DiskWrite::Head(Update { key, head }) = write else { return None };
             // The engine takes no write from a node with a newer catalog, so an unknown bucket has been removed.
@@ -144,5 +158,25 @@ impl Membership {
         };
         let heads: Vec<_> = blocking(&self.store, read).await?.into_iter().map(located).collect();
         Ok(Page { next: heads.get(PAGE_HEADS - 1).map(|(_, key, _)| key.clone()), heads })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use headrace_proto::{BucketId, Head, Version};
+
+    use super::*;
+
+    #[test]
+    fn a_retry_never_repeats_a_write_that_a_later_one_replaced() {
+        let write = |key: &str, version: Option<u128>| {
+            let head = version.map(|version| Head { version: Version(version), ..Head::default() });
+            DiskWrite::Head(Update { key: HeadKey { bucket: BucketId(1), key: key.into() }, head })
+        };
+        let group =
+            [write("a", Some(1)), write("b", None), write("c", Some(2)), write("a", Some(3)), write("b", Some(4))];
+        let mut left = Vec::from_iter(&group);
+        keep_last_of_each_key(&mut left);
+        assert_eq!(format!("{left:?}"), format!("{:?}", &group[2..]));
     }
 }
