@@ -176,3 +176,21 @@ async fn pins_cover_every_replica_and_survive_restarts() {
     assert_eq!(cluster.client().bucket("s3").get("a").await, Ok(Some("new".into())));
     eventually("the old version's pins are gone", async || pinned_bytes(&cluster).await == 0).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_replica_that_was_away_gets_the_pins_that_it_missed() {
+    let mut cluster = Cluster::start_with(Etcd::start(), 2, vec![node_spec(); 3]);
+    let bucket = create_bucket(&cluster.client(), "plain").await.with_timeout(PATIENCE);
+    // Enough stripes that the absent node has some, and not their head.
+    let (content, keys) = (Content::new(1, 17 * MIB), ["a", "b", "c", "d", "e", "f"]);
+    for key in keys {
+        content.put(&bucket, key).await;
+    }
+    cluster.nodes[2].kill();
+    for key in keys {
+        bucket.pin(key).await.unwrap().unwrap();
+    }
+    cluster.nodes[2].restart();
+    cluster.wait_until_at_rest();
+    eventually("every replica is pinned", async || pinned_bytes(&cluster).await / MIB == 2 * 6 * 17).await;
+}

@@ -96,8 +96,14 @@ pub async fn take(node: &Node, source: NodeId, Holdings { catalog_revision, chun
     }
     let exists = |bucket| catalog.bucket(bucket).is_ok();
 
-    let lacking: Vec<_> =
-        chunks.into_iter().filter(|chunk| exists(chunk.id.bucket) && !node.store.has_chunk(chunk.id.id())).collect();
+    let (held, lacking): (Vec<_>, Vec<_>) = chunks
+        .into_iter()
+        .filter(|chunk| exists(chunk.id.bucket))
+        .partition(|chunk| node.store.has_chunk(chunk.id.id()));
+    // They may have been pinned while this node was away.
+    let pins =
+        held.iter().filter(|it| it.is_pinned).map(|it| node.store.set_chunk_state(it.id.id(), ChunkState::Pinned));
+    join_all(pins).await.into_iter().try_for_each(|result| excuse(result.map(drop)))?;
     let fetch =
         |chunk: Chunk| async move { excuse(membership.throttle.pass(chunk.len, fetch(node, source, chunk)).await) };
     stream::iter(lacking).map(fetch).buffer_unordered(CHUNKS_IN_FLIGHT).try_collect::<()>().await?;

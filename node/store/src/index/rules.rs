@@ -94,11 +94,14 @@ impl Batch<'_> {
         let (slot, head) = (Slot::head(key), Head { written_ms, expires_ms, ..head });
         let state = if head.pinned { ChunkState::Pinned } else { ChunkState::Live };
         let entry = self.get(slot).expect("the caller found it");
-        self.set(slot, Some(Entry { head, state, ..entry }));
+        // A stand-in makes a read-through head of its own, which knows nothing of the pin on the owner's.
+        let keeps_pins = head.is_read_through() && !head.pinned && !entry.head.pinned;
+        let is_kept = |chunk: &Entry| keeps_pins && chunk.state == ChunkState::Pinned;
+        self.set(slot, Some(Entry { head, state: if is_kept(&entry) { entry.state } else { state }, ..entry }));
         self.outcome.adds_empty_objects |= head.size == 0;
         for index in u32::from(entry.place.is_some())..head.chunk_count() {
             let slot = self.chunk_slot(key, head.version, index);
-            if let Some(chunk) = self.get(slot) {
+            if let Some(chunk) = self.get(slot).filter(|chunk| !is_kept(chunk)) {
                 self.set(slot, Some(Entry { head: Head { expires_ms, ..chunk.head }, state, ..chunk }));
             }
         }

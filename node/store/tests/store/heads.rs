@@ -164,3 +164,22 @@ fn a_partition_is_in_use_until_its_head_and_its_chunk_have_both_left() {
     rig.run(async move |client| client.write_chunk(&object, 0, true).await.unwrap());
     assert_eq!(store.partitions_in_use(), Ok(in_use.into()), "a chunk whose head never came");
 }
+
+#[test]
+fn a_stand_ins_read_through_head_leaves_pins_alone() {
+    Rig::started(&[32 * MIB]).run(async |client| {
+        let object = Object::new(BUCKET, "a", 2 * CHUNK_BYTES);
+        for index in 0..2 {
+            client.write_chunk(&object, index, false).await.unwrap();
+            client.0.set_chunk_state(object.chunk(index), ChunkState::Pinned).await.unwrap();
+        }
+        let (head, states) =
+            (Head { checksum: 0, ..object.head }, || all_chunks(&client.0).into_iter().map(|it| it.state));
+        for change in [Change::Put(head), Change::Update(head), Change::Update(Head { pinned: true, ..head })] {
+            client.0.write_head(object.change(change)).await.unwrap();
+            assert!(states().eq([ChunkState::Pinned; 2]));
+        }
+        client.0.write_head(object.change(Change::Update(head))).await.unwrap();
+        assert!(states().eq([ChunkState::Live; 2]));
+    });
+}
