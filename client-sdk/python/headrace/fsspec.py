@@ -109,7 +109,7 @@ class HeadraceFileSystem(AbstractFileSystem):
         bucket, key = self._split(path)
         if key and (head := bucket.stat(key)):
             return _describe(path, head)
-        if not path or (next(bucket.list(f"{key}/", page_size=1), None) if key else bucket.info()):
+        if not path or (_is_folder(bucket, key) if key else bucket.info()):
             return _describe(path, None)
         raise _not_found(path)
 
@@ -218,16 +218,17 @@ class HeadraceFileSystem(AbstractFileSystem):
         for bucket, paths in self._by_bucket(values).items():
             bucket.put_many((key, values[each]) for key, each in paths.items())
 
-    def cp_file(self, path1: str, path2: str, **_: Any) -> None:
+    def cp_file(self, path1: str, path2: str, autocommit: bool = False, **_: Any) -> None:
+        at_once = autocommit or not self._intrans
         try:
-            with self.open(path1, "rb") as source, self.open(path2, "wb") as target:
+            with self.open(path1, "rb") as source, self.open(path2, "wb", autocommit=at_once) as target:
                 shutil.copyfileobj(source, target, CHUNK_BYTES)
         except IsADirectoryError:
             if not self.isdir(path1):
                 raise
 
     def mv(self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **options: Any) -> None:
-        """Removes only what it has copied elsewhere, also where the target lies inside the source."""
+        """Removes only what it has stored elsewhere. Like a removal, it takes effect at once in a transaction."""
         if self._strip_protocol(path1) == self._strip_protocol(path2):
             return
         if not recursive and isinstance(path1, str) and self.isdir(path1):
@@ -238,7 +239,7 @@ class HeadraceFileSystem(AbstractFileSystem):
             raise InvalidError(f"this move would overwrite {min(clash)!r}, which it also moves")
         moved = [(source, target) for source, target in pairs if source != target]
         for source, target in moved:
-            self.cp_file(source, target)
+            self.cp_file(source, target, autocommit=True)
         self._delete([source for source, _ in moved])
 
     def rm_file(self, path: str) -> None:
@@ -308,7 +309,7 @@ class HeadraceFileSystem(AbstractFileSystem):
 
     def _not_a_file(self, path: str) -> OSError:
         bucket, key = self._split(path)
-        if key and not next(bucket.list(f"{key}/", page_size=1), None):
+        if key and not _is_folder(bucket, key):
             return _not_found(path)
         return IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
 
@@ -343,6 +344,14 @@ class HeadraceFileSystem(AbstractFileSystem):
             outcomes = iter(Call.together(calls).wait() if calls else [])
             results += [next(outcomes) if isinstance(each, Call) else each for each in reads]
         return results
+
+
+def _is_folder(bucket: Bucket, key: str) -> bool:
+    try:
+        return any(bucket.list(f"{key}/", page_size=1))
+    except InvalidError:
+        # A plain web server cannot be listed, so it has no folders.
+        return False
 
 
 def _get_small(bucket: Bucket, key: str, offset: int, end: int | None) -> bytes | None:

@@ -72,5 +72,5 @@ async fn a_folder_made_in_a_console_is_no_key_but_an_empty_file_is() {
 async fn a_plain_web_server_cannot_be_listed() {
     let site = Site::start().await;
     site.web.misbehave(|_| Some(Fault::Status(405)));
-    assert_fails(site.bucket.list_page(&ListOptions::default()).await, Kind::Origin, &["WebDAV", "manifest"]);
+    assert_fails(site.bucket.list_page(&ListOptions::default()).await, Kind::Invalid, &["WebDAV", "manifest"]);
 }

@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc, time::Duration};
 use futures::TryStreamExt;
 use headrace_proto::{Error, Kind, Result};
 use object_store::{
-    BackoffConfig, ClientConfigKey, GetOptions, GetResult, ObjectStore, ObjectStoreExt, RetryConfig,
+    BackoffConfig, ClientConfigKey, GetOptions, GetResult, ListResult, ObjectStore, ObjectStoreExt, RetryConfig,
     aws::{AmazonS3Builder, AmazonS3ConfigKey},
     azure::{AzureConfigKey, MicrosoftAzureBuilder},
     gcp::{GoogleCloudStorageBuilder, GoogleConfigKey},
@@ -30,7 +30,9 @@ const MAX_CAUSE_BYTES: usize = 500;
 const UNTRUSTED: &str = "check its certificate; for a private CA, name the CA's file in every node's SSL_CERT_FILE";
 
 pub struct Cloud {
-    pub store: Arc<dyn ObjectStore>,
+    store: Arc<dyn ObjectStore>,
+    /// Asks a web server for a folder first, since the library would retry the 501 of one that cannot list.
+    impatient: Option<Arc<dyn ObjectStore>>,
     /// An HTTP server has no pages.
     pub pages: Option<Arc<dyn PaginatedListStore>>,
     scheme: Scheme,
@@ -57,7 +59,7 @@ impl Cloud {
             }};
         }
         fn paged<S: ObjectStore + PaginatedListStore>(store: Arc<S>, scheme: Scheme) -> Cloud {
-            Cloud { store: store.clone(), pages: Some(store), scheme }
+            Cloud { store: store.clone(), impatient: None, pages: Some(store), scheme }
         }
         Ok(match scheme {
             Scheme::S3 => {
@@ -76,7 +78,8 @@ impl Cloud {
             ),
             Scheme::Http | Scheme::File => {
                 let builder = HttpBuilder::new().with_url(address.url.origin().ascii_serialization());
-                Self { store: build!(builder, std::convert::identity), pages: None, scheme }
+                let impatient = is_patient.then(|| Self::new(address, stall, false)).transpose()?.map(|it| it.store);
+                Self { store: build!(builder, std::convert::identity), impatient, pages: None, scheme }
             }
         })
     }
@@ -107,6 +110,21 @@ impl Cloud {
             }
             _ => self.failure(&error),
         })
+    }
+
+    /// All of one folder, for an origin without pages.
+    pub async fn folder(&self, path: &Path) -> Result<ListResult> {
+        const HINT: &str = "only WebDAV servers can, so name the keys, as in a manifest";
+        let refusals = ["400", "403", "405", "501"].map(|code| format!("status code: {code}"));
+        match self.impatient.as_ref().unwrap_or(&self.store).list_with_delimiter(Some(path)).await {
+            Ok(listed) => Ok(listed),
+            Err(error) if refusals.iter().any(|refusal| error.to_string().contains(refusal)) => {
+                Err(Error::invalid(failure("cannot be listed", &error, HINT).message()))
+            }
+            Err(_) => {
+                self.store.list_with_delimiter(Some(path)).await.map_err(|it| failure("cannot be listed", &it, HINT))
+            }
+        }
     }
 
     pub async fn describe(&self, path: &Path) -> Result<Option<Description>> {
@@ -167,7 +185,7 @@ fn credentials(scheme: Scheme) -> &'static str {
     }
 }
 
-pub fn failure(what: &str, error: &object_store::Error, hint: &str) -> Error {
+fn failure(what: &str, error: &object_store::Error, hint: &str) -> Error {
     // "Connection refused" and the like are only in the innermost cause.
     let root = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source()).last();
     let (mut text, root) = (error.to_string(), root.map(ToString::to_string).unwrap_or_default());

@@ -14,7 +14,7 @@ use object_store::{
 };
 
 use super::{
-    cloud::{self, Cloud},
+    cloud::Cloud,
     source::{Backend, Description, PATIENCE, Source, off_runtime},
     within,
 };
@@ -157,14 +157,7 @@ impl Source {
             }
             Backend::Cloud(cloud) => {
                 let path = Path::parse(format!("{}{name}", self.address.prefix)).unwrap_or_default();
-                let listed = cloud.store.list_with_delimiter(Some(&path)).await.map_err(|error| {
-                    cloud::failure(
-                        "cannot be listed",
-                        &error,
-                        "only WebDAV servers can, so name the keys, as in a manifest",
-                    )
-                })?;
-                let described: Entries = self.entries(listed).collect();
+                let described: Entries = self.entries(cloud.folder(&path).await?).collect();
                 let names = described.keys().filter_map(|key| key.strip_prefix(name)).filter(|rest| !rest.is_empty());
                 (names.map(Into::into).collect(), described)
             }

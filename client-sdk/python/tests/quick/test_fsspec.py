@@ -1,5 +1,8 @@
 import pickle
 import random
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import fsspec
 import pytest
@@ -94,6 +97,25 @@ def test_a_transaction_stores_at_its_end_or_not_at_all(fs, bucket):
         fs.pipe(f"{bucket.name}/dropped", b"data")
         raise KeyError
     assert bucket.get_many(["kept", "dropped"]) == [b"data", None]
+
+
+def test_a_move_in_a_failed_transaction_keeps_the_object(fs, bucket):
+    bucket.put("old", b"data")
+    with pytest.raises(KeyError), fs.transaction:
+        fs.cp_file(f"{bucket.name}/old", f"{bucket.name}/copy")
+        fs.mv(f"{bucket.name}/old", f"{bucket.name}/new")
+        raise KeyError
+    assert bucket.get_many(["old", "copy", "new"]) == [None, None, b"data"]
+
+
+def test_a_miss_on_a_plain_web_server_is_a_miss(node, fs, tmp_path):
+    (tmp_path / "present").write_bytes(b"data")
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        name = node.new_bucket(origin=f"http://127.0.0.1:{server.server_port}", immutable=True)
+        assert not fs.exists(f"{name}/absent")
+        assert fs.cat([f"{name}/present", f"{name}/absent"], on_error="omit") == {f"{name}/present": b"data"}
+        server.shutdown()
 
 
 def test_urls_text_compression_and_pickling(node, fs, bucket):
