@@ -29,7 +29,8 @@ pub struct Head {
     pub size: u64,
     /// CRC-64/NVME of the whole object, or 0 in a read-through bucket, where nobody has seen all of it.
     pub checksum: u64,
-    /// Unix time of the put, or of the last check against the origin.
+    /// Unix time of the put. In a read-through bucket it is the origin's time of change, or that of the last check if
+    /// the bucket is immutable or has a revalidation period.
     pub written_ms: u64,
     /// Unix time from which the object is a miss; 0 for never.
     pub expires_ms: u64,

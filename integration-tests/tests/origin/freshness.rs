@@ -23,6 +23,15 @@ async fn by_default_the_next_get_sees_each_change() {
 }
 
 #[tokio::test]
+async fn an_unchanged_object_keeps_its_time() {
+    let site = Site::start().await;
+    site.publish("a", 1, KIB);
+    let first = site.bucket.stat("a").await.unwrap().unwrap();
+    tokio::time::sleep(Duration::from_millis(5)).await;
+    assert_eq!(site.bucket.stat("a").await, Ok(Some(first)));
+}
+
+#[tokio::test]
 async fn an_object_replaced_within_a_reply_is_read_again_whole() {
     let site = Site::start().await;
     for new in [Content::new(2, 20 * MIB), Content::new(3, KIB)] {

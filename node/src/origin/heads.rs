@@ -41,6 +41,13 @@ impl Node {
         let describe = self.on_tokio(async move { source.describe(&owned_key).await });
         let described = Span::step("origin check").run(describe).await?;
         described.iter().try_for_each(|description| description.check(bucket.immutable))?;
+        let modified_ms = described.as_ref().map(|description| description.modified_ms);
+        // Where every get checks, the time of this check would make an unchanged object look new each time.
+        let is_always_checked = !bucket.immutable && bucket.revalidate_ms.is_none();
+        let shown = |head: Head| Head {
+            written_ms: modified_ms.filter(|_| is_always_checked).unwrap_or(head.written_ms),
+            ..head
+        };
         let found = described.map(|description| Head {
             version: description.version(key),
             size: description.size,
@@ -56,12 +63,12 @@ impl Node {
             (Some(old), Some(new)) if old.version == new.version => {
                 let head = Head { written_ms: asked_ms, ..old };
                 if bucket.revalidate_ms.is_none() || old.written_ms == asked_ms {
-                    return Ok(Some(head));
+                    return Ok(Some(shown(head)));
                 }
                 (Change::Update(head), Some(head))
             }
             // A check that began later has answered first.
-            (Some(old), _) if (asked_ms + 1..=unix_ms()).contains(&old.written_ms) => return Ok(found),
+            (Some(old), _) if (asked_ms + 1..=unix_ms()).contains(&old.written_ms) => return Ok(found.map(shown)),
             (_, Some(new)) => (Change::Put(new), found),
             (Some(_), None) => (Change::Delete, None),
         };
@@ -70,7 +77,7 @@ impl Node {
             let (peers, bucket, key) = (self.peers.clone(), bucket.clone(), key.to_owned());
             self.runtime.spawn(async move { peers.evict_version(&bucket, &key, old.version).await });
         }
-        Ok(current)
+        Ok(current.map(shown))
     }
 
     /// Drops heads that have had no chunk here for `patience`, which eviction would never meet, and lets chunks
