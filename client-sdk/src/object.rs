@@ -4,16 +4,18 @@ use std::{ops::RangeBounds, sync::Arc};
 
 use bytes::Bytes;
 use futures::{
-    StreamExt, TryStreamExt,
+    StreamExt, TryFutureExt, TryStreamExt,
     stream::{self, BoxStream},
 };
 use headrace_fabric::Scatter;
 use headrace_proto::{CHUNK_BYTES, Error, Head, Kind, Result, Span, grpc::BucketInfo};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Bucket, Buffers,
     bucket::{freeze, wanted},
     read::{Reader, Wanted, clip},
+    telemetry,
 };
 
 const READ_AHEAD_CHUNKS: usize = 16;
@@ -78,9 +80,15 @@ impl Object {
             Err(error) => return stream::iter([Err(error)]).boxed(),
         };
         let object = self.clone();
+        if let Some(span) = Span::only(range.clone()) {
+            return stream::once(async move { object.read_span(span).await }).boxed();
+        }
+        // Tasks, so that a stream whose reader pauses holds up no other call with what its reads have borrowed.
         let reads = stream::iter(Span::cover(range)).map(move |span| {
             let object = object.clone();
-            async move { object.read_span(span).await }
+            let read = tokio::spawn(telemetry::Span::carry(async move { object.read_span(span).await }));
+            AbortOnDropHandle::new(read)
+                .unwrap_or_else(|error| Err(Error::internal(format!("a read did not finish: {error}"))))
         });
         let until_failure = |mut reads: BoxStream<'static, Result<Bytes>>| async move {
             Ok(reads.try_next().await?.map(|bytes| (bytes, reads)))

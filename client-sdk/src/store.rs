@@ -16,8 +16,8 @@ use std::{fmt, ops::Range};
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::{
-    FutureExt, StreamExt, TryFutureExt, TryStreamExt,
-    future::{BoxFuture, Shared, ready},
+    FutureExt, StreamExt, TryStreamExt,
+    future::ready,
     stream::{self, BoxStream},
 };
 use object_store::{
@@ -25,9 +25,10 @@ use object_store::{
     MultipartUpload, ObjectMeta, ObjectStore, PutMode, PutMultipartOptions, PutOptions, PutPayload, PutResult, Result,
     UploadPart, path::Path,
 };
-use tokio::sync::Mutex;
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Bucket, Entry, Head, Kind, ListOptions, Object, Version, Writer};
+use crate::{Bucket, Entry, Head, Kind, ListOptions, Object, Version, Writer, telemetry::Span};
 
 const NAME: &str = "Headrace";
 const CALLS_IN_FLIGHT: usize = 64;
@@ -84,8 +85,7 @@ impl ObjectStore for HeadraceStore {
         options: PutMultipartOptions,
     ) -> Result<Box<dyn MultipartUpload>> {
         refuse_attributes(&options.attributes)?;
-        let writer = std::sync::Arc::new(Mutex::new(Some(self.writer(location, false).await?)));
-        Ok(Box::new(Upload { location: location.clone(), writer, parts: ready(Ok(())).boxed().shared() }))
+        Ok(Box::new(Upload::start(location, self.writer(location, false).await?)))
     }
 
     async fn get_opts(&self, location: &Path, options: GetOptions) -> Result<GetResult> {
@@ -163,40 +163,50 @@ impl ObjectStore for HeadraceStore {
     }
 }
 
+/// A task writes the parts in order, however their futures are polled.
 struct Upload {
     location: Path,
+    /// Unbounded, because the parts are the caller's memory, which it bounds by awaiting them.
+    parts: Option<mpsc::UnboundedSender<(PutPayload, oneshot::Sender<crate::Result<()>>)>>,
     /// `None` once the upload has ended.
-    writer: std::sync::Arc<Mutex<Option<Writer>>>,
-    /// Writes every part so far, in order, whichever part's future is polled.
-    parts: Shared<BoxFuture<'static, crate::Result<()>>>,
+    writing: Option<AbortOnDropHandle<Writer>>,
+}
+
+impl Upload {
+    fn start(location: &Path, mut writer: Writer) -> Self {
+        let (sender, mut parts) = mpsc::unbounded_channel::<(PutPayload, oneshot::Sender<_>)>();
+        let write = async move {
+            while let Some((payload, done)) = parts.recv().await {
+                let mut written = Ok(());
+                // After a failure the writer refuses every piece.
+                for piece in payload {
+                    written = writer.write(piece).await;
+                }
+                drop(done.send(written));
+            }
+            writer
+        };
+        let writing = AbortOnDropHandle::new(tokio::spawn(Span::carry(write)));
+        Self { location: location.clone(), parts: Some(sender), writing: Some(writing) }
+    }
 }
 
 #[async_trait]
 impl MultipartUpload for Upload {
     fn put_part(&mut self, payload: PutPayload) -> UploadPart {
-        let (earlier, writer, location) = (self.parts.clone(), self.writer.clone(), self.location.clone());
-        let write = async move {
-            earlier.await?;
-            let mut writer = writer.lock().await;
-            let writer = writer.as_mut().ok_or_else(ended)?;
-            for piece in payload {
-                writer.write(piece).await?;
-            }
-            Ok(())
-        };
-        self.parts = write.boxed().shared();
-        self.parts.clone().map_err(move |error| failed(&location)(error)).boxed()
+        let ((done, written), location) = (oneshot::channel(), self.location.clone());
+        drop(self.parts.as_ref().map(|parts| parts.send((payload, done))));
+        written.map(move |written| written.unwrap_or_else(|_| Err(ended())).map_err(failed(&location))).boxed()
     }
 
     async fn complete(&mut self) -> Result<PutResult> {
-        self.parts.clone().await.map_err(failed(&self.location))?;
-        let writer = self.writer.lock().await.take().ok_or_else(ended).map_err(generic)?;
+        self.parts = None;
+        let writer = self.writing.take().ok_or_else(ended).map_err(generic)?.await.map_err(generic)?;
         finish(&self.location, writer, false).await
     }
 
     async fn abort(&mut self) -> Result<()> {
-        self.parts = ready(Err(ended())).boxed().shared();
-        self.writer = Default::default();
+        (self.parts, self.writing) = (None, None);
         Ok(())
     }
 }

@@ -4,7 +4,7 @@
 
 use headrace::store::HeadraceStore;
 use headrace_integration_tests::{Node, create_bucket};
-use object_store::{ObjectStore, integration};
+use object_store::{ObjectStore, ObjectStoreExt, integration};
 
 #[tokio::test]
 async fn the_conformance_suite_passes() {
@@ -28,6 +28,18 @@ async fn the_conformance_suite_passes() {
     integration::stream_get(store).await;
     integration::multipart_race_condition(store, true).await;
     integration::multipart_out_of_order(store).await;
+}
+
+#[tokio::test]
+async fn an_upload_may_have_any_number_of_parts_pending() {
+    let node = Node::start();
+    let bucket = create_bucket(&node.client(), "parts").await;
+    let mut upload = HeadraceStore::new(bucket.clone()).put_multipart(&"a".into()).await.unwrap();
+    let bytes: Vec<u8> = (0..50_000).map(|number| number as u8).collect();
+    let parts: Vec<_> = bytes.iter().map(|&byte| upload.put_part(vec![byte].into())).collect();
+    futures::future::try_join_all(parts.into_iter().rev()).await.unwrap();
+    upload.complete().await.unwrap();
+    assert_eq!(bucket.get("a").await, Ok(Some(bytes.into())));
 }
 
 #[tokio::test]

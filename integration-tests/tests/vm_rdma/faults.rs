@@ -151,6 +151,11 @@ fn a_client_with_little_locked_memory_bounces_and_with_less_falls_back() {
             let content = Content::new(2, 9 * MIB).put(&bucket, "key").await;
             let (buffer, found) = bucket.get_into("key", client.allocate(content.len).unwrap()).await;
             content.check(&buffer[..found.unwrap().unwrap()]);
+
+            // The reads of a stream that is left alone must give the bounce pool back.
+            let mut paused = bucket.open("key").await.unwrap().unwrap().stream(..);
+            assert!(futures::StreamExt::next(&mut paused).await.unwrap().is_ok());
+            content.expect_at(&bucket, "key").await;
         });
     });
 }
