@@ -65,7 +65,7 @@ impl Client {
             return Err(Error::invalid("the timeout and the number of flows must both be above zero"));
         }
         let seeds = config.seeds()?;
-        let credentials = Credentials::new(config.find_token(&seeds[0]))?;
+        let credentials = Credentials::new(config.find_token(&seeds))?;
         let dialler = Dialler::new(&config, &seeds)?;
         let shared = Arc::new(Shared {
             config,

@@ -141,8 +141,11 @@ impl Config {
         Ok(uses_tls)
     }
 
-    pub(crate) fn find_token(&self, first_seed: &Address) -> Option<String> {
-        let token = self.token.clone().or_else(|| std::fs::read_to_string(first_seed.saved_token_path()?).ok())?;
+    pub(crate) fn find_token(&self, seeds: &[Address]) -> Option<String> {
+        // Every seed is sent the token, and a saved one is for one node alone.
+        let is_for_all = |path: &PathBuf| seeds.iter().all(|seed| seed.saved_token_path().as_ref() == Some(path));
+        let saved = || std::fs::read_to_string(seeds[0].saved_token_path().filter(is_for_all)?).ok();
+        let token = self.token.clone().or_else(saved)?;
         Some(token.trim().to_owned())
     }
 }

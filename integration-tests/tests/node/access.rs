@@ -21,6 +21,13 @@ fn a_lone_node_saves_a_token_for_its_own_user_alone() {
     let stranger = Cli::default().with_config(&node.config());
     assert_mentions(stranger.run(&["bucket", "ls"]).exited(2).stderr, &["HEADRACE_TOKEN"]);
 
+    // It would also go to the other endpoint.
+    let two = node.cli().env("HEADRACE_ENDPOINT", &format!("{0},{0}", node.address(0)));
+    two.ok(&["bucket", "ls"]);
+    let other = Node::start();
+    let two = two.env("HEADRACE_ENDPOINT", &format!("{},{}", node.address(0), other.address(0)));
+    assert_mentions(two.run(&["bucket", "ls"]).exited(2).stderr, &["HEADRACE_TOKEN"]);
+
     // Those who were given the token keep their access.
     node.restart();
     for user in [node.cli(), stranger.env("HEADRACE_TOKEN", &token)] {
