@@ -22,8 +22,8 @@ use futures::{StreamExt, stream::BoxStream};
 use tokio::{runtime::Runtime, sync::oneshot};
 
 use crate::{
-    BucketInfo, Buffer, Buffers, Config, Entry, Head, ListOptions, NodeReport, Page, PutOptions, Region, Result, Right,
-    Source, TokenInfo,
+    BucketInfo, Buffer, Buffers, Config, DriveId, Entry, Head, ListOptions, NodeId, NodeReport, Page, PutOptions,
+    Region, Result, Right, Source, TokenInfo,
 };
 
 /// Declares methods that run the async method of the same name to its end.
@@ -78,7 +78,17 @@ forward! { Client:
     fn create_token(name: &str, rights: &[(&str, Right)]) -> Result<String>;
     fn list_tokens() -> Result<Vec<TokenInfo>>;
     fn revoke_token(name: &str) -> Result<()>;
+    fn s3_credentials(access_key: Option<&str>) -> Result<crate::S3Credentials>;
     fn status() -> Result<Vec<NodeReport>>;
+    fn diagnose(node: NodeId) -> Result<Vec<crate::Finding>>;
+    fn test_transfer(node: NodeId, bucket: &BucketInfo) -> Result<usize>;
+    fn find_node(text: &str) -> Result<crate::Member>;
+    fn drain_node(node: NodeId, force: bool, progress: impl FnMut(crate::DrainProgress)) -> Result<()>;
+    fn cancel_drain(node: NodeId) -> Result<()>;
+    fn forget_node(node: NodeId) -> Result<()>;
+    fn refill_etcd(forget: &[NodeId]) -> Result<()>;
+    fn add_drive(node: NodeId, path: &str) -> Result<DriveId>;
+    fn remove_drive(node: NodeId, drive: DriveId, progress: impl FnMut(&crate::DriveStatus)) -> Result<()>;
 }
 
 /// See [`crate::Bucket`].

@@ -1,4 +1,4 @@
-//! Every blocking call once. They drive the async code, which the other checks cover in depth.
+//! The blocking calls on objects and buckets, once each. They drive the async code, which the other checks cover in depth.
 
 use std::{
     io::{Read, Write},
@@ -23,7 +23,9 @@ fn run(config: Config, settings: BucketInfo) {
     let client = Client::new(config).unwrap();
     let made = client.create_bucket(settings).unwrap();
     assert!(client.list_buckets().unwrap().contains(&made));
-    assert!(client.status().unwrap()[0].status.is_ok());
+    let node = client.status().unwrap().remove(0);
+    assert!(node.status.is_ok());
+    assert_eq!(client.find_node(&node.member.id.to_string()).unwrap().id, node.member.id);
     let bucket = client.bucket(&made.name).with_timeout(PATIENCE).with_deadline(Instant::now() + 10 * PATIENCE);
     assert_eq!(bucket.info().as_ref(), Ok(&made));
 
