@@ -1,6 +1,7 @@
 //! Getting blocks off a drive, while the chunk may be moved or evicted at any moment.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use bytes::Buf;
 use futures::future::join;
@@ -9,12 +10,17 @@ use headrace_proto::{Error, Result};
 use smallvec::{SmallVec, smallvec};
 
 use crate::drive::load::ReadShare;
-use crate::drive::{Via, is_drive_fault};
+use crate::drive::{Drive, Via, is_drive_fault};
 use crate::index::{ChunkTags, Place};
 use crate::record::{self, PAGE_BYTES};
 use crate::segment::Segment;
 use crate::store::Shared;
 use crate::{Blocks, Io, error};
+
+/// Readers that outlive their callers would otherwise pile up behind a drive that hangs.
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
+/// How long a reader may keep memory from other drives while it waits for its own.
+const LONGEST_HOLD: Duration = Duration::from_secs(1);
 
 /// Where the bytes go.
 pub enum Memory<'a> {
@@ -96,9 +102,8 @@ impl Shared {
             let Some((buffer, _share)) = in_tier.map(|buffer| (buffer, None)).or(leased).or_else(lease_now) else {
                 // Writers who hold the memory may be waiting for this very segment to be freed.
                 drop(reading);
-                let too_slow = || Error::unavailable(format!("the drive {:?} is too slow now", segment.drive.path));
-                let share = Box::pin(segment.drive.load.read_share(needed)).await.ok_or_else(too_slow)?;
-                leased = Some((self.transfers.lease(needed).await, Some(share)));
+                let (buffer, share) = Box::pin(self.wait_for_memory(&segment.drive, needed)).await?;
+                leased = Some((buffer, Some(share)));
                 continue;
             };
             let rest = segment.transfer(Via::Ring, Io::Read, buffer, &plan.spans);
@@ -126,6 +131,23 @@ impl Shared {
                 }
                 Err(cause) => Err(Error::unavailable(format!("cannot read {:?} now: {cause}", segment.drive.path))),
             };
+        }
+    }
+
+    /// Never waits for the pool while it has a share. The drive's other readers would then queue, in order, behind
+    /// every stalled client, and not in the pool, which also serves its newest waiters.
+    async fn wait_for_memory(&self, drive: &Drive, bytes: usize) -> Result<(Buffer, ReadShare)> {
+        let too_slow = || Error::unavailable(format!("the drive {:?} is too slow now", drive.path));
+        loop {
+            let share = drive.load.read_share(bytes, LONGEST_WAIT).await.ok_or_else(too_slow)?;
+            if let Some(buffer) = self.transfers.try_lease(bytes) {
+                return Ok((buffer, share));
+            }
+            drop(share);
+            let buffer = self.transfers.lease(bytes).await;
+            if let Some(share) = drive.load.read_share(bytes, LONGEST_HOLD).await {
+                return Ok((buffer, share));
+            }
         }
     }
 }

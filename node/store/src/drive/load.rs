@@ -14,8 +14,6 @@ pub const SLOW_WRITE: Duration = Duration::from_secs(1);
 const SHUNNED_FOR: Duration = Duration::from_secs(10);
 /// With more writes under way than this, or with a quarter of the transfer pool, a drive is busy.
 const BUSY_WRITES: usize = 32;
-/// Readers that outlive their callers would otherwise pile up behind a drive that hangs.
-const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
 /// Part of the transfer pool that a drive's reads may hold, which is half of it.
 pub type ReadShare = OwnedSemaphorePermit;
@@ -82,9 +80,9 @@ impl Load {
     }
 
     /// Waits, on a worker, for earlier reads to end. `None` if they take too long.
-    pub async fn read_share(&self, bytes: usize) -> Option<ReadShare> {
+    pub async fn read_share(&self, bytes: usize, limit: Duration) -> Option<ReadShare> {
         let share = pin!(self.read_bytes.clone().acquire_many_owned(bytes as u32));
-        match select(share, pin!(headrace_ring::sleep(LONGEST_WAIT))).await {
+        match select(share, pin!(headrace_ring::sleep(limit))).await {
             Either::Left((share, _)) => share.ok(),
             Either::Right(_) => None,
         }
