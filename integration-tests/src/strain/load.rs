@@ -33,6 +33,7 @@ pub fn a_large_batch_on_a_slow_link_finishes_during_eviction(rig: &Rig) {
 pub fn many_small_gets_leave_sockets_and_memory_flat(rig: &Rig) {
     /// Allocators' own ups and downs. In a million gets this is 5 bytes each.
     const NOISE_BYTES: usize = 4 * MIB;
+    const PARTS: usize = 5;
     let node = rig.spec.clone().start();
     runtime().block_on(async {
         let bucket = create_bucket(&rig.client(node.config()), "small").await;
@@ -49,10 +50,18 @@ pub fn many_small_gets_leave_sockets_and_memory_flat(rig: &Rig) {
             let sockets = std::fs::read_to_string("/proc/self/net/tcp").unwrap().lines().count();
             ([sockets, node.open_files(), Process::own_open_files()], [node.rss_bytes(), Process::own_rss_bytes()])
         };
-        let (before, after) = (get(rig.small_gets / 10).await, get(rig.small_gets).await);
-        println!("sockets, files and memory of the node and the client went from {before:?} to {after:?}");
-        assert!(before.0.iter().zip(after.0).all(|(&before, after)| after <= before));
-        assert!(before.1.iter().zip(after.1).all(|(before, after)| after < before + NOISE_BYTES));
+        let mut samples = vec![get(rig.small_gets / 10).await];
+        for _ in 0..PARTS {
+            samples.push(get(rig.small_gets / PARTS).await);
+        }
+        println!("sockets, files and memory of the node and the client: {samples:?}");
+        assert!(samples[0].0.iter().zip(samples[PARTS].0).all(|(&before, after)| after <= before));
+        for side in 0..2 {
+            let mut growth: Vec<_> = samples.windows(2).map(|it| it[1].1[side].saturating_sub(it[0].1[side])).collect();
+            growth.sort_unstable();
+            // An allocator takes a huge page or two now and then, while a leak grows in every part.
+            assert!(growth[PARTS / 2] < NOISE_BYTES / PARTS && growth.iter().sum::<usize>() < 2 * NOISE_BYTES);
+        }
     });
 }
 
