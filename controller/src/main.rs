@@ -96,7 +96,7 @@ async fn dispatch(Cli { connection, command, .. }: Cli, output: Output) -> Resul
         Command::Bucket(command) => command.run(&client()?, output).await,
         Command::Token(command) => command.run(&client()?, output).await,
         Command::Status => status::run(&client()?, output).await,
-        Command::Top(top) => top.run(&client()?).await,
+        Command::Top(top) => top.run(&client()?, output).await,
         Command::Doctor => doctor::run(&client()?, output).await,
         Command::Node(command) => command.run(&client()?, output).await,
         Command::Drive(command) => command.run(&client()?, output).await,

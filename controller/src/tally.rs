@@ -90,9 +90,7 @@ impl Tally {
             let rate = units::size((bytes as f64 / seconds) as u64);
             summary += &format!(", {} in {seconds:.2} s ({rate}/s)", units::size(bytes));
         }
-        for (count, what) in
-            [(&self.kept, "already there and kept"), (&self.missed, "missed"), (&self.failed, "failed")]
-        {
+        for (count, what) in [(&self.kept, "already there"), (&self.missed, "missed"), (&self.failed, "failed")] {
             if count.get() > 0 {
                 summary += &format!("; {} {what}", count.get());
             }

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 use console::{Term, truncate_str};
 use headrace::{Client, DriveStatus, NodeReport, NodeStatus};
@@ -13,7 +13,8 @@ use headrace::{Client, DriveStatus, NodeReport, NodeStatus};
 use crate::{
     Outcome,
     interrupt::interruptible,
-    output, status,
+    output::{self, Output},
+    status,
     table::{or_dash, table},
     units,
 };
@@ -32,7 +33,8 @@ pub struct Top {
 }
 
 impl Top {
-    pub async fn run(self, client: &Client) -> Result<Outcome> {
+    pub async fn run(self, client: &Client, output: Output) -> Result<Outcome> {
+        ensure!(!output.json, "top has no JSON form; `headrace status --json` has the counters that it shows");
         interruptible(async {
             let (terminal, mut graphs) = (Term::stdout(), Graphs::default());
             let mut before = client.status().await?;

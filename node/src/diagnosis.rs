@@ -25,7 +25,7 @@ impl Node {
         let drive_nodes = drives.iter().filter_map(|drive| topology::numa_node_of(&drive.path)).collect();
         let mut findings = vec![Finding::fine(
             "io_uring",
-            format!("allowed, with a ring for each of {} workers", self.workers.count()),
+            format!("allowed; each worker has a ring, and the node has {}", self.workers.count()),
         )];
         findings.extend(self.machine.findings.iter().cloned());
         findings.extend(drives.iter().map(direct_io));

@@ -30,11 +30,11 @@ pub struct TlsSettings {
     tls_key: Option<PathBuf>,
 
     /// The CAs that sign the nodes' certificates [default: those that the system trusts]
-    #[arg(long, env = "HEADRACE_TLS_CA", value_name = "FILE", requires = "tls_cert")]
+    #[arg(long, env = "HEADRACE_TLS_CA", value_name = "FILE")]
     tls_ca: Option<PathBuf>,
 
     /// The name that every node's certificate must have [default: the node's address, or this certificate's first name]
-    #[arg(long, env = "HEADRACE_TLS_NAME", value_name = "NAME", requires = "tls_cert")]
+    #[arg(long, env = "HEADRACE_TLS_NAME", value_name = "NAME")]
     tls_name: Option<String>,
 }
 
@@ -79,7 +79,14 @@ pub struct Tls {
 impl Tls {
     /// Loads the certificate, if one is named, and follows its files from then on.
     pub fn start(settings: &TlsSettings) -> Result<Option<Self>> {
-        let Some((cert, key)) = settings.tls_cert.clone().zip(settings.tls_key.clone()) else { return Ok(None) };
+        let Some((cert, key)) = settings.tls_cert.clone().zip(settings.tls_key.clone()) else {
+            anyhow::ensure!(
+                settings.tls_ca.is_none() && settings.tls_name.is_none(),
+                "--tls-ca or --tls-name is set, but the node has no certificate\n\n\
+                 hint: pass --tls-cert and --tls-key, or unset HEADRACE_TLS_CA and HEADRACE_TLS_NAME, which a node reads too"
+            );
+            return Ok(None);
+        };
         let files = [&cert, &key].into_iter().chain(&settings.tls_ca).cloned().collect();
         let followed = settings.clone();
         let load = move || followed.load(&cert, &key);

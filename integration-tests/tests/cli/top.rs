@@ -9,6 +9,7 @@ use crate::{put, start};
 #[test]
 fn it_shows_the_writes_that_are_going_on() {
     let (_node, cli) = start();
+    assert_mentions(cli.run(&["top", "--json"]).exited(2).stderr, &["status --json"]);
     let done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| {

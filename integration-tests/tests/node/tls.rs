@@ -100,9 +100,10 @@ fn a_node_does_not_start_with_a_certificate_that_others_would_refuse() {
     let authority = Certificate::authority();
     let (good, other) = (authority.issue(&["cache.test"], 1), Certificate::authority());
     let spec = || Node::spec().tls(&good);
-    let cases: [(NodeSpec, &[&str]); 8] = [
+    let cases: [(NodeSpec, &[&str]); 9] = [
         (Node::spec().tls(&authority.issue(&["cache.test"], 0)), &["cert.pem", "expired at 2021-01-01", "renew"]),
         (spec().flag("--tls-ca", other.ca().display()), &["not signed by a CA in"]),
+        (spec().without("--tls-cert").without("--tls-key"), &["no certificate", "HEADRACE_TLS_CA"]),
         (spec().without("--tls-ca"), &["not signed by a CA that the system trusts", "--tls-ca"]),
         (spec().flag("--tls-name", "other.test"), &["cache.test", "not for other.test"]),
         (spec().flag("--tls-key", other.key().display()), &["does not go with the certificate"]),
