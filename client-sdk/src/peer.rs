@@ -8,7 +8,7 @@ use headrace_proto::{
     grpc::BucketInfo,
 };
 
-pub use headrace_fabric::{Pool, socket::tune_tcp};
+pub use headrace_fabric::socket::tune_tcp;
 
 pub use crate::control::Channel;
 #[cfg(feature = "rdma")]
@@ -41,12 +41,6 @@ impl Peers {
     /// An authenticated gRPC channel to any address.
     pub fn channel(&self, address: &str) -> Result<Channel> {
         Ok(self.0.shared().channel(&address.parse()?))
-    }
-
-    pub async fn has_chunk(&self, node: NodeId, chunk: ChunkId<'_>) -> Result<bool> {
-        let deadline = self.0.step_deadline();
-        let view = self.0.view(deadline).await?;
-        probe(&view, view.find(node)?, chunk, false, deadline).await
     }
 
     /// A whole chunk and its sums, verified.

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use headrace::peer::Pool;
+use headrace::Pool;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
