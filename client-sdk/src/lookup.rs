@@ -74,7 +74,7 @@ async fn pass(
         }
         let calls = by_member.into_iter().map(|(member, group)| async move {
             let keys = group.iter().map(|(at, _)| keys[*at].to_owned()).collect();
-            let request = LookupRequest { epoch: view.map.epoch, bucket: info.id, keys };
+            let request = LookupRequest { bucket: info.id, keys };
             let node = view.node(member);
             let reply =
                 node.ask(step.deadline, |channel| async { CacheClient::new(channel).lookup(request).await }).await;

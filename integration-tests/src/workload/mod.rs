@@ -111,9 +111,11 @@ impl Workload {
     /// Asks one node for every head, as a client with no newer map than that node's would. The SDK learns a new map
     /// too soon to catch a node that should be fenced.
     pub fn ask_directly(&self, node: &Node) {
-        let Some(map) = node.map() else { return };
+        if node.map().is_none() {
+            return;
+        }
         let keys = (0..self.mix.keys).map(|key| key.to_string()).collect();
-        let request = node.request(LookupRequest { epoch: map.epoch, bucket: self.bucket_id, keys });
+        let request = node.request(LookupRequest { bucket: self.bucket_id, keys });
         let start = self.recorder.tick();
         let lookup = async { timeout(PATIENCE, CacheClient::new(node.channel()).lookup(request)).await };
         let Ok(reply) = self.runtime.block_on(lookup).expect("the node answers") else { return };

@@ -95,7 +95,7 @@ fn an_owner_that_slept_through_its_replacement_serves_no_old_head() {
         let owner = map.member(map.owners(Partition::of_key(info.bucket_id(), "key"))[0].member);
         let victim = site.cluster.nodes.iter().position(|node| node.endpoint() == owner.address).unwrap();
         let size_at = |node: &Node| {
-            let request = node.request(LookupRequest { epoch: map.epoch, bucket: info.id, keys: vec!["key".into()] });
+            let request = node.request(LookupRequest { bucket: info.id, keys: vec!["key".into()] });
             let reply = block_on(async { CacheClient::new(node.channel()).lookup(request).await });
             let result = reply.map_err(headrace::Error::from)?.into_inner().results.remove(0);
             headrace::Result::<Option<headrace::Head>>::from(result).map(|head| head.map(|head| head.size))

@@ -68,7 +68,7 @@ impl Cache for Service {
     }
 
     async fn lookup(&self, request: Request<LookupRequest>) -> Result<Response<LookupReply>> {
-        let (caller, LookupRequest { bucket, keys, .. }) = self.open(request).await?;
+        let (caller, LookupRequest { bucket, keys }) = self.open(request).await?;
         if keys.len() > MAX_LOOKUP_KEYS {
             return Err(
                 Error::invalid(format!("a lookup names {} keys; send at most {MAX_LOOKUP_KEYS}", keys.len())).into()
