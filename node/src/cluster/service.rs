@@ -14,13 +14,13 @@ use super::{driver::Event, holdings, layout, links::parcel, membership::Membersh
 use crate::control::Service;
 
 impl Service {
-    async fn open_as_member<T: Sync>(&self, request: Request<T>) -> Result<(&Arc<Membership>, T)> {
-        let message = self.open_as_admin(request).await?;
+    fn open_as_member<T>(&self, request: Request<T>) -> Result<(&Arc<Membership>, T)> {
+        let message = self.open_as_admin(request)?;
         Ok((self.0.cluster.membership()?, message))
     }
 
-    async fn unpack<T: DeserializeOwned>(&self, request: Request<Parcel>) -> Result<(&Arc<Membership>, T)> {
-        let (membership, parcel) = self.open_as_member(request).await?;
+    fn unpack<T: DeserializeOwned>(&self, request: Request<Parcel>) -> Result<(&Arc<Membership>, T)> {
+        let (membership, parcel) = self.open_as_member(request)?;
         Ok((membership, layout::decode(self.body_of(&parcel)?)?))
     }
 
@@ -34,7 +34,7 @@ impl Service {
 impl Peer for Service {
     async fn exchange(&self, request: Request<Streaming<Parcel>>) -> Result<Response<Empty>> {
         let (metadata, extensions, mut parcels) = request.into_parts();
-        let (caller, ()) = self.open(Request::from_parts(metadata, extensions, ())).await?;
+        let (caller, ()) = self.open(Request::from_parts(metadata, extensions, ()))?;
         let receive = async {
             // Checked for each message, so that revoking a token ends its stream.
             self.require_admin(&caller)?;
@@ -52,17 +52,17 @@ impl Peer for Service {
     }
 
     async fn sync(&self, request: Request<Parcel>) -> Result<Response<Parcel>> {
-        let (membership, theirs) = self.unpack(request).await?;
+        let (membership, theirs) = self.unpack(request)?;
         Ok(parcel(NodeId::default(), &membership.answer_sync(theirs).await?).into())
     }
 
     async fn list_holdings(&self, request: Request<Parcel>) -> Result<Response<Parcel>> {
-        let (membership, listing) = self.unpack(request).await?;
+        let (membership, listing) = self.unpack(request)?;
         Ok(parcel(NodeId::default(), &membership.list_for_newcomer(listing).await?).into())
     }
 
     async fn take_holdings(&self, request: Request<Parcel>) -> Result<Response<Empty>> {
-        let (_, (source, page)) = self.unpack(request).await?;
+        let (_, (source, page)) = self.unpack(request)?;
         holdings::take(&self.0, source, page).await?;
         Ok(Empty {}.into())
     }
@@ -71,25 +71,25 @@ impl Peer for Service {
 #[tonic::async_trait]
 impl membership_server::Membership for Service {
     async fn drain(&self, request: Request<DrainRequest>) -> Result<Response<Empty>> {
-        let (membership, DrainRequest { id, force }) = self.open_as_member(request).await?;
+        let (membership, DrainRequest { id, force }) = self.open_as_member(request)?;
         membership.drain(id.parse()?, force).await?;
         Ok(Empty {}.into())
     }
 
     async fn cancel_drain(&self, request: Request<NodeRef>) -> Result<Response<Empty>> {
-        let (membership, NodeRef { id }) = self.open_as_member(request).await?;
+        let (membership, NodeRef { id }) = self.open_as_member(request)?;
         membership.cancel_drain(id.parse()?).await?;
         Ok(Empty {}.into())
     }
 
     async fn forget(&self, request: Request<NodeRef>) -> Result<Response<Empty>> {
-        let (membership, NodeRef { id }) = self.open_as_member(request).await?;
+        let (membership, NodeRef { id }) = self.open_as_member(request)?;
         membership.forget(id.parse()?).await?;
         Ok(Empty {}.into())
     }
 
     async fn refill_etcd(&self, request: Request<RefillRequest>) -> Result<Response<Empty>> {
-        let (membership, RefillRequest { forget }) = self.open_as_member(request).await?;
+        let (membership, RefillRequest { forget }) = self.open_as_member(request)?;
         membership.refill_etcd(forget.iter().map(|id| id.parse()).collect::<Result<_, Error>>()?).await?;
         Ok(Empty {}.into())
     }

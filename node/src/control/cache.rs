@@ -18,7 +18,7 @@ use crate::{data::Seat, telemetry::counts};
 #[tonic::async_trait]
 impl Cache for Service {
     async fn open_session(&self, request: Request<OpenSessionRequest>) -> Result<Response<Session>> {
-        let (caller, OpenSessionRequest { protocol_version, rdma_failed }) = self.open(request).await?;
+        let (caller, OpenSessionRequest { protocol_version, rdma_failed }) = self.open(request)?;
         check_protocol(protocol_version)?;
         if rdma_failed {
             counts::fallback();
@@ -32,7 +32,7 @@ impl Cache for Service {
 
     async fn list_nics(&self, request: Request<ListNicsRequest>) -> Result<Response<NicOffer>> {
         let dialled = super::dialled(&request);
-        let (_, ListNicsRequest { protocol_version }) = self.open(request).await?;
+        let (_, ListNicsRequest { protocol_version }) = self.open(request)?;
         check_protocol(protocol_version)?;
         Ok(self.0.offer_nics(dialled).into())
     }
@@ -40,7 +40,7 @@ impl Cache for Service {
     type ConnectRdmaStream = BoxStream<'static, Result<RdmaLink>>;
 
     async fn connect_rdma(&self, request: Request<ConnectRdmaRequest>) -> Result<Response<Self::ConnectRdmaStream>> {
-        let (caller, request) = self.open(request).await?;
+        let (caller, request) = self.open(request)?;
         check_protocol(request.protocol_version)?;
         let node = self.0.clone();
         let connected = tokio::task::spawn_blocking(move || node.connect_rdma(caller, &request)).await;
@@ -51,7 +51,7 @@ impl Cache for Service {
     type WatchMapStream = BoxStream<'static, Result<EncodedMap>>;
 
     async fn watch_map(&self, request: Request<WatchMapRequest>) -> Result<Response<Self::WatchMapStream>> {
-        let (_, known) = self.open(request).await?;
+        let (_, known) = self.open(request)?;
         let node = self.0.clone();
         let maps = WatchStream::new(node.cluster.watch_map())
             .filter(move |map| std::future::ready(map.epoch > known.epoch || map.cluster.to_string() != known.cluster))
@@ -61,14 +61,14 @@ impl Cache for Service {
     }
 
     async fn get_bucket(&self, request: Request<BucketName>) -> Result<Response<BucketInfo>> {
-        let (caller, BucketName { name }) = self.open(request).await?;
+        let (caller, BucketName { name }) = self.open(request)?;
         let catalog = self.0.cluster.catalog_with(|catalog| catalog.bucket_named(&name).is_ok()).await?;
         caller.require(&catalog, &name, Right::Read)?;
         Ok(catalog.bucket_named(&name)?.clone().into())
     }
 
     async fn lookup(&self, request: Request<LookupRequest>) -> Result<Response<LookupReply>> {
-        let (caller, LookupRequest { bucket, keys }) = self.open(request).await?;
+        let (caller, LookupRequest { bucket, keys }) = self.open(request)?;
         if keys.len() > MAX_LOOKUP_KEYS {
             return Err(
                 Error::invalid(format!("a lookup names {} keys; send at most {MAX_LOOKUP_KEYS}", keys.len())).into()
@@ -85,13 +85,13 @@ impl Cache for Service {
     }
 
     async fn list(&self, request: Request<ListRequest>) -> Result<Response<ListReply>> {
-        let (caller, request) = self.open(request).await?;
+        let (caller, request) = self.open(request)?;
         let bucket = self.0.allow(&caller, BucketId(request.bucket), Right::Read).await?;
         Ok(self.0.list(&bucket, request).await?.into())
     }
 
     async fn release(&self, request: Request<ReleaseRequest>) -> Result<Response<ReleaseReply>> {
-        let (caller, request) = self.open(request).await?;
+        let (caller, request) = self.open(request)?;
         let bucket = self.0.allow(&caller, BucketId(request.bucket), Right::Write).await?;
         Ok(self.0.release(&bucket, request).await?.into())
     }

@@ -49,7 +49,7 @@ pub async fn serve(node: Arc<Node>, listener: TcpListener) -> Result<()> {
 
 impl Service {
     /// Every method starts here, with the caller that `connection` has identified.
-    pub async fn open<T: Sync>(&self, mut request: Request<T>) -> Result<(Caller, T), Status> {
+    pub fn open<T>(&self, mut request: Request<T>) -> Result<(Caller, T), Status> {
         let caller = request.extensions_mut().remove().ok_or_else(|| Status::internal("the call has no caller"))?;
         Ok((caller, request.into_inner()))
     }
