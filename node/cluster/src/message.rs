@@ -2,12 +2,10 @@
 
 use std::time::Duration;
 
-use headrace_proto::{Error, NodeId, Partition, Result};
+use headrace_proto::{NodeId, Partition};
 use serde::{Deserialize, Serialize};
 
 use crate::{HeadKey, Page, Update};
-
-const FORMAT_VERSION: u8 = 1;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Message {
@@ -122,20 +120,6 @@ impl Entry {
                 size_of_val(&terms[..]) + page.heads.iter().map(|(_, key, _)| of_key(key)).sum::<usize>()
             }
             Item::Released { .. } => FIXED_BYTES,
-        }
-    }
-}
-
-impl Message {
-    pub fn encode(&self) -> Vec<u8> {
-        postcard::to_extend(self, vec![FORMAT_VERSION]).expect("a message holds only plain data")
-    }
-
-    pub fn decode(bytes: &[u8]) -> Result<Self> {
-        match bytes {
-            [FORMAT_VERSION, body @ ..] => postcard::from_bytes(body)
-                .map_err(|error| Error::invalid(format!("a peer's message is malformed: {error}"))),
-            _ => Err(Error::invalid("a peer's message has an unknown format; run one release on all nodes")),
         }
     }
 }

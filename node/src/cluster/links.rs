@@ -53,7 +53,7 @@ impl Links {
             self.0.retain(|_, link| !link.is_closed());
             self.0.insert(node, sender);
         }
-        let _ = self.0[&node].try_send(Parcel { to: node.to_string(), body: message.encode() });
+        let _ = self.0[&node].try_send(parcel(node, message));
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use headrace_cluster::Message;
 use headrace_proto::{
     Error, NodeId,
     grpc::{DrainRequest, Empty, NodeRef, Parcel, RefillRequest, membership_server, peer_server::Peer},
@@ -41,7 +40,7 @@ impl Peer for Service {
             let membership = self.0.cluster.membership()?;
             while let Some(parcel) = parcels.message().await? {
                 self.require_admin(&caller)?;
-                membership.tell(Event::Message(Message::decode(self.body_of(&parcel)?)?)).await;
+                membership.tell(Event::Message(layout::decode(self.body_of(&parcel)?)?)).await;
             }
             Ok(Empty {}.into())
         };
