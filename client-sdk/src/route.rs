@@ -6,6 +6,7 @@ use headrace_proto::{
     BucketId, Error, Kind, Partition, Result,
     frame::{Operation, Payload, Request},
     grpc::BucketInfo,
+    placement::STAND_INS,
 };
 use smallvec::SmallVec;
 use tokio::time::Instant;
@@ -17,8 +18,6 @@ use crate::{
     view::View,
 };
 
-/// How many nodes after the owners, in hash order, may hold what an unreachable owner should have.
-const STAND_INS: usize = 2;
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 

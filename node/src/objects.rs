@@ -96,7 +96,7 @@ impl Node {
         let map = bucket.is_ordered().then(|| self.cluster.serving_all(epoch)).transpose()?;
         let (id, me) = (bucket.bucket_id(), self.id);
         let limit = (limit as usize).clamp(1, MAX_LIST_ENTRIES);
-        let mine = move |partition| map.as_ref().is_none_or(|map| map.member(map.owners(partition)[0].member).id == me);
+        let mine = move |partition| map.as_ref().is_none_or(|map| map.first_owner(partition).id == me);
         let mut listed =
             blocking(&self.store, move |store| store.list(id, &prefix, &start_after, &delimiter, limit + 1, mine))
                 .await?;

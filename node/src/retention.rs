@@ -6,6 +6,7 @@ use futures::future::try_join_all;
 use headrace_proto::{
     ChunkId, Error, Head, Kind, NodeId, Partition, Result, Version,
     grpc::{BucketInfo, MAX_LOOKUP_KEYS, ReleaseReply, ReleaseRequest},
+    placement::STAND_INS,
     unix_ms,
 };
 use headrace_store::{Change, ChunkState, HeadWrite, Holding, OwnedChunkId, Position, Store};
@@ -14,15 +15,12 @@ use crate::node::{Node, blocking};
 
 /// How many rows of the index one call looks at.
 const PAGE_ROWS: usize = 4096;
-/// How far along the hash order a chunk that no owner has is sought.
-const STAND_INS: usize = 2;
 /// How often a chunk may be evicted between its arrival and its pin.
 const PIN_TRIES: usize = 3;
 
 impl Node {
     pub fn is_first_owner(&self, partition: Partition) -> bool {
-        let map = self.cluster.map();
-        map.member(map.owners(partition)[0].member).id == self.id
+        self.cluster.map().first_owner(partition).id == self.id
     }
 
     /// Makes sure that this node has a chunk. Returns whether it lacked it, or `None` if nobody has it. Runs on a worker.

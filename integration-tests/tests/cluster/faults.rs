@@ -92,7 +92,7 @@ fn an_owner_that_slept_through_its_replacement_serves_no_old_head() {
         let runtime = runtime();
         let bucket = runtime.block_on(create_bucket(&client, "fenced"));
         let info = runtime.block_on(bucket.info()).unwrap();
-        let owner = map.member(map.owners(Partition::of_key(info.bucket_id(), "key"))[0].member);
+        let owner = map.first_owner(Partition::of_key(info.bucket_id(), "key"));
         let victim = site.cluster.nodes.iter().position(|node| node.endpoint() == owner.address).unwrap();
         let size_at = |node: &Node| {
             let request = node.request(LookupRequest { bucket: info.id, keys: vec!["key".into()] });

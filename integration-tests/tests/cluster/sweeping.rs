@@ -112,8 +112,8 @@ impl Split {
     /// The keys whose head and first stripe lie on one node, and whose second stripe on the other.
     fn keys(&self, first: usize, second: usize) -> impl Iterator<Item = String> {
         let lies_on = |key: &str, index, node: usize| {
-            let owner = self.map.owners(Partition::of_chunk(self.id, key, index))[0];
-            self.map.member(owner.member).address == self.cluster.nodes[node].endpoint()
+            let owner = self.map.first_owner(Partition::of_chunk(self.id, key, index));
+            owner.address == self.cluster.nodes[node].endpoint()
         };
         let keys = (0..).map(|number: u32| number.to_string());
         keys.filter(move |key| lies_on(key, 0, first) && lies_on(key, CHUNKS_PER_STRIPE, second))

@@ -175,7 +175,7 @@ impl Planner {
             _ if mark == Some(&Mark::Forget) => return None,
             Some(time) if member.state == MemberState::Absent => {
                 if (time >= self.timing.grace && self.believes_missing(now, time))
-                    || (draining && owns_nothing(map, member.id))
+                    || (draining && map.owns_nothing(member.id))
                 {
                     return None;
                 }
@@ -200,8 +200,4 @@ impl Planner {
 fn is_copying(map: &Map, partition: Partition, node: NodeId, since: u64) -> bool {
     let mut owners = map.owners(partition).iter();
     owners.any(|owner| !owner.complete && owner.since == since && map.member(owner.member).id == node)
-}
-
-fn owns_nothing(map: &Map, node: NodeId) -> bool {
-    map.placements.iter().flat_map(|placement| &placement.owners).all(|owner| map.member(owner.member).id != node)
 }

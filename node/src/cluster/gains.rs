@@ -37,7 +37,7 @@ pub async fn fetch_gained(node: &Node, membership: &Membership) {
             let me = membership.index_in(&map);
             wanted.retain(|&partition, &mut since| {
                 let owners = map.owners(partition);
-                let source = map.member(owners[0].member).id;
+                let source = map.first_owner(partition).id;
                 let is_needed = owners.iter().any(|it| Some(it.member) == me && it.since == since && !it.complete);
                 if is_needed && !busy.contains(&source) {
                     by_source.entry(source).or_default().push((partition, since));

@@ -140,7 +140,7 @@ impl Membership {
 
     /// Where `map` lists this node with this data folder.
     pub fn index_in(&self, map: &Map) -> Option<u16> {
-        map.index_of(self.id).filter(|&index| map.member(index).incarnation == self.incarnation)
+        map.index_of_incarnation(self.id, self.incarnation)
     }
 
     pub async fn tell(&self, event: Event) {
@@ -179,7 +179,7 @@ impl Membership {
     /// Why the gate is closed.
     pub fn not_serving(&self, partition: Partition) -> Error {
         let map = self.map();
-        if map.member(map.owners(partition)[0].member).id != self.id {
+        if map.first_owner(partition).id != self.id {
             Error::new(Kind::Moved, "another node serves this key now")
         } else if self.gate.is_confirmed() {
             Error::unavailable("it is taking this key over from another node")
@@ -192,12 +192,11 @@ impl Membership {
         let (map, progress) = (self.map(), *self.progress.borrow());
         let me = self.index_in(&map);
         let is_draining = me.is_some_and(|me| map.member(me).state == MemberState::Draining);
-        let owns_nothing = || map.placements.iter().flat_map(|row| &row.owners).all(|owner| Some(owner.member) != me);
         MemberStatus {
             epoch: map.epoch,
             fenced: !self.gate.is_confirmed(),
             caught_up: progress.is_caught_up && !progress.is_stopping,
-            drained: is_draining && progress.strays_gone_in == map.epoch && owns_nothing(),
+            drained: is_draining && progress.strays_gone_in == map.epoch && map.owns_nothing(self.id),
             etcd_problem: self.etcd_problem.borrow().as_ref().map(Error::to_string),
             copied_bytes: self.throttle.passed_bytes(),
         }

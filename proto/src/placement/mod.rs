@@ -12,6 +12,8 @@ use crate::{ClusterId, NodeId, Partition};
 
 /// The most replicas that a cluster keeps.
 pub const MAX_REPLICAS: u8 = 3;
+/// How many of [`Map::stand_ins`] may hold what an unreachable owner should have.
+pub const STAND_INS: usize = 2;
 
 /// One version of a cluster's membership and placement.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,6 +95,16 @@ impl Map {
         &self.placement(partition).owners
     }
 
+    /// The node that orders a partition's writes and serves its heads.
+    #[inline]
+    pub fn first_owner(&self, partition: Partition) -> &Member {
+        self.member(self.owners(partition)[0].member)
+    }
+
+    pub fn owns_nothing(&self, node: NodeId) -> bool {
+        self.placements.iter().flat_map(|row| &row.owners).all(|owner| self.member(owner.member).id != node)
+    }
+
     #[inline]
     pub fn member(&self, index: u16) -> &Member {
         &self.members[usize::from(index)]
@@ -101,6 +113,11 @@ impl Map {
     #[inline]
     pub fn index_of(&self, node: NodeId) -> Option<u16> {
         self.members.iter().position(|member| member.id == node).map(|index| index as u16)
+    }
+
+    /// Where a node is listed with this data folder.
+    pub fn index_of_incarnation(&self, node: NodeId, incarnation: u64) -> Option<u16> {
+        self.index_of(node).filter(|&index| self.member(index).incarnation == incarnation)
     }
 
     /// The members that are up and do not own a partition, in the order in which they stand in for an owner that

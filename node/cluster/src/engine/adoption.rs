@@ -23,7 +23,7 @@ impl Engine {
         self.map = map.clone();
         self.count_forgotten(now);
 
-        let me = self.my_index();
+        let me = self.map.index_of_incarnation(self.me.node, self.me.incarnation);
         let mut lost = Vec::new();
         for (partition, placement) in Partition::all().zip(&map.placements) {
             let mine = placement.owners.iter().find(|owner| Some(owner.member) == me);

@@ -64,7 +64,7 @@ impl Engine {
         sources.values_mut().for_each(|source| source.partitions.clear());
         done.clear();
         for (&partition, ownership) in &self.owned {
-            let orderer = self.map.member(self.map.owners(partition)[0].member).id;
+            let orderer = self.map.first_owner(partition).id;
             match ownership.copy {
                 Progress::Heads { .. } => sources.entry(orderer).or_default().partitions.push(partition),
                 Progress::Done => _ = done.insert((partition, ownership.since)),

@@ -193,7 +193,7 @@ impl Engine {
 
     /// Whether the map has this node as it is, with all that it should own, and it serves all that it should.
     pub fn is_caught_up(&self) -> bool {
-        let Some(me) = self.my_index() else { return false };
+        let Some(me) = self.map.index_of_incarnation(self.me.node, self.me.incarnation) else { return false };
         self.terms.values().all(Term::is_serving)
             && self.fence.is_voter()
             && self.map.placements.iter().flat_map(|row| &row.owners).all(|owner| owner.complete || owner.member != me)
@@ -346,10 +346,5 @@ impl Engine {
 
     fn send(&mut self, peer: NodeId, body: Body) {
         self.out.actions.push(Action::Send(peer, Message { from: self.me.node, knows: self.fence.known, body }));
-    }
-
-    /// Where the map lists this node with this data folder.
-    fn my_index(&self) -> Option<u16> {
-        self.map.index_of(self.me.node).filter(|&index| self.map.member(index).incarnation == self.me.incarnation)
     }
 }
