@@ -61,11 +61,7 @@ impl Node {
             }
             let (client, id) = (self.peers.clone(), OwnedChunkId::from(chunk));
             match self.on_tokio(async move { client.read_chunk(peer, id.id()).await }).await {
-                Ok(Some((bytes, sums))) => {
-                    let mut incoming = self.store.reserve(chunk, bytes.len()).await?;
-                    incoming.buffer[incoming.payload.clone()].copy_from_slice(&bytes);
-                    return self.store.write(chunk, &sums, incoming, false).await.map(|()| true);
-                }
+                Ok(Some((bytes, sums))) => return self.store.write_copy(chunk, &sums, &bytes).await.map(|()| true),
                 Ok(None) => {}
                 Err(error) => failure = Some(error),
             }

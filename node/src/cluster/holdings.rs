@@ -120,9 +120,7 @@ async fn fetch(node: &Node, source: NodeId, Chunk { id, is_pinned, .. }: Chunk) 
     let Some((bytes, sums)) = node.peers.read_chunk(source, id.id()).await? else { return Ok(()) };
     let store = node.store.clone();
     let write = move || async move {
-        let mut incoming = store.reserve(id.id(), bytes.len()).await?;
-        incoming.buffer[incoming.payload.clone()].copy_from_slice(&bytes);
-        store.write(id.id(), &sums, incoming, false).await?;
+        store.write_copy(id.id(), &sums, &bytes).await?;
         if is_pinned {
             store.set_chunk_state(id.id(), ChunkState::Pinned).await?;
         }

@@ -51,6 +51,13 @@ impl Store {
         self.write_lent(id, sums, incoming, head_follows, None).await
     }
 
+    /// [`Self::reserve`] and [`Self::write`] for a chunk that is in other memory already.
+    pub async fn write_copy(&self, id: ChunkId<'_>, sums: &[u8], bytes: &[u8]) -> Result<()> {
+        let mut incoming = self.reserve(id, bytes.len()).await?;
+        incoming.buffer[incoming.payload.clone()].copy_from_slice(bytes);
+        self.write(id, sums, incoming, false).await
+    }
+
     /// [`Self::write`] for a caller who serves the payload too, even if there is no room to store it. The memory
     /// comes back unless the chunk was here already or the store does not serve.
     pub async fn write_and_return(
