@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use arc_swap::ArcSwapOption;
-use headrace_fabric::{Buffer, Pages, Region};
+use headrace_fabric::{Buffer, HUGE_PAGE_BYTES, Pages, Region};
 use headrace_proto::{
     Error, Kind, Result,
     grpc::{BucketInfo, NicStatus},
@@ -23,7 +23,6 @@ use crate::{
 
 /// How many buckets' ids a client remembers by name. Beyond that it forgets them all and asks again.
 const MAX_KNOWN_BUCKETS: usize = 4096;
-const HUGE_FROM_BYTES: usize = 2 << 20;
 
 /// A handle to a cluster. Clones share their connections, which are made on first use and belong to the Tokio
 /// runtime of that call. A forked child makes a client of its own.
@@ -106,7 +105,7 @@ impl Client {
             Transport::Local => Region::shared(len).ok(),
             // Where shared memory gets only small pages, it would slow the other transports.
             Transport::Auto => {
-                Region::shared(len).ok().filter(|region| len < HUGE_FROM_BYTES || region.pages() != Pages::Small)
+                Region::shared(len).ok().filter(|region| len < HUGE_PAGE_BYTES || region.pages() != Pages::Small)
             }
             _ => None,
         };

@@ -1,4 +1,4 @@
-//! What nodes and the gateway need from the SDK. It is no part of the SDK's interface.
+//! What nodes and the `headrace` command need from the SDK. It is no part of the SDK's interface.
 
 use bytes::Bytes;
 use futures::future::join_all;
@@ -8,7 +8,7 @@ use headrace_proto::{
     grpc::BucketInfo,
 };
 
-pub use headrace_fabric::socket::tune_tcp;
+pub use headrace_fabric::{HUGE_PAGE_BYTES, socket::tune_tcp};
 
 pub use crate::control::Channel;
 #[cfg(feature = "rdma")]

@@ -13,5 +13,5 @@ pub mod verbs;
 pub use buffer::Buffer;
 pub use polling::Polling;
 pub use pool::Pool;
-pub use region::{Pages, Region};
+pub use region::{HUGE_PAGE_BYTES, Pages, Region};
 pub use scatter::Scatter;

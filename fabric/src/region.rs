@@ -13,7 +13,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::shared::{self, SharedFile};
 
-pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
+pub const HUGE_PAGE_BYTES: usize = 2 << 20;
 const GIANT_PAGE_BYTES: usize = 1 << 30;
 pub(crate) const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 

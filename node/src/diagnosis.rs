@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fs, net::IpAddr, path::Path, time::Duration};
 
 use bytesize::ByteSize;
-use headrace_fabric::Pages;
+use headrace_fabric::{HUGE_PAGE_BYTES, Pages};
 use headrace_proto::{
     grpc::{Finding, MemberStatus},
     unix_ms,
@@ -43,7 +43,7 @@ pub fn pages(pages: Pages, arena_size: ByteSize) -> Finding {
     if !matches!(pages, Pages::Small | Pages::Transparent { percent: ..ENOUGH_HUGE_PERCENT }) {
         return Finding::fine("pages", format!("the arena is on {pages}"));
     }
-    let needed = arena_size.as_u64().div_ceil(2 << 20);
+    let needed = arena_size.as_u64().div_ceil(HUGE_PAGE_BYTES as u64);
     let problem = format!(
         "the arena is on {pages}, so each read costs about twice the CPU; reserve huge pages with \
          `sysctl vm.nr_hugepages={needed}`, or allow transparent ones"

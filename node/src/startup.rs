@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use headrace::{Client, Transport, peer::Peers};
-use headrace_fabric::Region;
+use headrace_fabric::{HUGE_PAGE_BYTES, Region};
 use headrace_proto::{
     ClusterId, NodeId,
     grpc::{Session, hash_secret},
@@ -108,7 +108,7 @@ async fn build(settings: &Settings, retired: Retired, address: SocketAddr, sessi
     numa_nodes.sort_unstable();
     numa_nodes.dedup();
 
-    let arena = Region::arena(settings.memory.as_u64().next_multiple_of(2 << 20) as usize, &numa_nodes)
+    let arena = Region::arena(settings.memory.as_u64().next_multiple_of(HUGE_PAGE_BYTES as u64) as usize, &numa_nodes)
         .map_err(|error| anyhow!("cannot get {} of memory: {error}\n\nhint: lower --memory", settings.memory))?;
     let cores = topology::worker_cores(settings.workers, &numa_nodes);
     // Before the rings: if locked memory is enough for only one of the two, RDMA saves more.

@@ -4,7 +4,7 @@
 use std::{any::Any, ops::Range, sync::Arc};
 
 use headrace::{Buffer, Buffers};
-use headrace_fabric::Scatter;
+use headrace_fabric::{HUGE_PAGE_BYTES, Scatter};
 use pyo3::{
     exceptions::PyMemoryError,
     ffi,
@@ -15,8 +15,6 @@ use rustix::mm::{Advice, madvise};
 use tokio::sync::oneshot;
 
 use crate::{export::Export, registered, results::invalid};
-
-const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 pub struct Loans {
     exports: Vec<Export>,

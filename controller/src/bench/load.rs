@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use hdrhistogram::Histogram;
-use headrace::{Bucket, Buffer, PutOptions};
+use headrace::{Bucket, Buffer, PutOptions, peer::HUGE_PAGE_BYTES};
 use indicatif::ProgressBar;
 use tokio::task::JoinSet;
 
@@ -19,8 +19,6 @@ use super::{pattern::Pattern, schedule::Schedule};
 /// The buffers of the puts that fill the working set.
 const FILL_BYTES: usize = 32 << 20;
 const MAX_FILL_DEPTH: usize = 256;
-/// A smaller allocation gets small pages, which slow a drive that reads into it.
-const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// What the lanes share.
 pub struct Workload {
@@ -80,6 +78,7 @@ pub fn lanes(buckets: &[Bucket], workload: &Arc<Workload>, count: usize, write_p
     // A drive reads straight into shared memory only from the start of a page.
     let padded = |len: usize| len.next_multiple_of(rustix::param::page_size());
     let lane_bytes: usize = patterns.iter().map(Pattern::size).chain(target_bytes).map(padded).sum();
+    // A smaller allocation gets small pages, which slow a drive that reads into it.
     let mut memory = buckets[0].client().allocate((lane_bytes * count).max(HUGE_PAGE_BYTES))?;
     let mut buffer = |len| memory.split_to(padded(len)).split_to(len);
     let lane = |bucket: &Bucket| {
