@@ -25,9 +25,10 @@ use rustix::{
 };
 use tokio::{
     net::{TcpListener, TcpStream, UnixListener, UnixStream},
-    sync::{Notify, OwnedSemaphorePermit, Semaphore},
+    sync::{OwnedSemaphorePermit, Semaphore},
     time::{Instant, sleep},
 };
+use tokio_util::sync::CancellationToken;
 
 /// The most strangers on one port. They never get more than an eighth of the files that the process may open.
 const MAX_STRANGERS: u64 = 1024;
@@ -109,7 +110,7 @@ struct Lobby {
 struct Stranger {
     peer: SocketAddr,
     since: Instant,
-    eviction: Arc<Notify>,
+    eviction: CancellationToken,
 }
 
 impl Lobby {
@@ -126,7 +127,7 @@ impl Lobby {
                 () = make_room => {}
             }
         };
-        let (number, eviction) = (self.arrivals.fetch_add(1, Relaxed), Arc::<Notify>::default());
+        let (number, eviction) = (self.arrivals.fetch_add(1, Relaxed), CancellationToken::new());
         let stranger = Stranger { peer, since: Instant::now(), eviction: eviction.clone() };
         self.strangers.lock().entry(peer.ip()).or_default().insert(number, stranger);
         Arc::new(Visitor { lobby: self.clone(), peer, number, place: Mutex::new(place), eviction })
@@ -146,7 +147,7 @@ impl Lobby {
         }
         if let Some(stranger) = self.remove(peer, number) {
             Refusal::Crowded.note(stranger.peer, "too many connections have not shown a token");
-            stranger.eviction.notify_one();
+            stranger.eviction.cancel();
         }
         CROWD_GRACE
     }
@@ -168,7 +169,7 @@ pub struct Visitor {
     pub peer: SocketAddr,
     number: u64,
     place: Mutex<Option<OwnedSemaphorePermit>>,
-    eviction: Arc<Notify>,
+    eviction: CancellationToken,
 }
 
 impl Visitor {
@@ -180,14 +181,12 @@ impl Visitor {
     }
 
     pub fn evict(&self) {
-        self.eviction.notify_one();
+        self.eviction.cancel();
     }
 
     /// Ends when the connection must close. Whoever holds the socket waits for this.
     pub async fn evicted(&self) {
-        self.eviction.notified().await;
-        // The socket may be on its way from one task to another.
-        self.evict();
+        self.eviction.cancelled().await;
     }
 
     fn is_stranger(&self) -> bool {

@@ -6,7 +6,7 @@ use headrace::peer::Peers;
 use headrace_proto::{Error, NodeId, Result, grpc::Session};
 use headrace_ring::Workers;
 use headrace_store::Store;
-use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     cluster::Cluster,
@@ -38,13 +38,13 @@ pub struct Node {
     pub sessions: AtomicUsize,
     pub machine: Machine,
     pub started: Instant,
-    pub stopping: watch::Sender<bool>,
+    pub stopping: CancellationToken,
 }
 
 impl Node {
     /// Ends once the node has been told to stop.
     pub async fn stopped(&self) {
-        let _ = self.stopping.subscribe().wait_for(|&stopping| stopping).await;
+        self.stopping.cancelled().await;
     }
 }
 

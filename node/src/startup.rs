@@ -82,7 +82,7 @@ pub async fn run(settings: Settings) -> Result<()> {
     }
     tracing::info!("stopping");
     node.cluster.hand_over().await;
-    node.stopping.send_replace(true);
+    node.stopping.cancel();
     let finished = async {
         while node.sessions.load(Relaxed) > 0 {
             tokio::time::sleep(Duration::from_millis(5)).await;

@@ -62,7 +62,7 @@ impl Telemetry {
     /// Says why the node should get no new clients, if so.
     fn readiness(&self) -> Result<(), String> {
         let node = self.node.get().ok_or("starting")?;
-        if *node.stopping.borrow() {
+        if node.stopping.is_cancelled() {
             return Err("stopping".into());
         }
         node.store.health().map_err(|error| error.to_string())?;
