@@ -46,6 +46,16 @@ impl Node {
     pub async fn stopped(&self) {
         self.stopping.cancelled().await;
     }
+
+    /// Runs `work` on Tokio from any thread. Dropping the future cancels it.
+    pub async fn on_tokio<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let mut task = tokio::task::JoinSet::new();
+        task.spawn_on(work, &self.runtime);
+        task.join_next().await.and_then(|ended| ended.ok()).unwrap_or_else(|| Err(stopping()))
+    }
 }
 
 /// Runs one of the store's blocking calls off Tokio's own threads.
@@ -54,5 +64,9 @@ pub async fn blocking<T: Send + 'static>(
     call: impl FnOnce(&Store) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let store = store.clone();
-    tokio::task::spawn_blocking(move || call(&store)).await.map_err(|_| Error::unavailable("the node is stopping"))?
+    tokio::task::spawn_blocking(move || call(&store)).await.map_err(|_| stopping())?
+}
+
+pub fn stopping() -> Error {
+    Error::unavailable("the node is stopping")
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arc_swap::Guard;
 use headrace_proto::{
-    BucketId, Error, Head, Partition, Result,
+    BucketId, Head, Partition, Result,
     grpc::{BucketInfo, ListEntry, ListReply, ListRequest, MAX_LIST_ENTRIES, Right},
 };
 use headrace_store::{Change, HeadWrite, Listed, OwnedChunkId};
@@ -12,7 +12,7 @@ use headrace_store::{Change, HeadWrite, Listed, OwnedChunkId};
 use crate::{
     access::Caller,
     catalog::Catalog,
-    node::{Node, blocking},
+    node::{Node, blocking, stopping},
     sweeper::Retired,
 };
 
@@ -81,7 +81,7 @@ impl Node {
         }
         let (peers, sought) = (self.peers.clone(), chunk.clone());
         let audit = self.runtime.spawn(async move { peers.is_lost(sought.id()).await });
-        if !audit.await.map_err(|_| Error::unavailable("the node is stopping"))?? {
+        if !audit.await.map_err(|_| stopping())?? {
             return Ok(false);
         }
         self.write_head(bucket, chunk.key, Change::DeleteVersion(chunk.version)).await

@@ -17,9 +17,9 @@ use tokio::sync::{OwnedSemaphorePermit, watch};
 
 use super::{
     source::{Body, Source, off_runtime},
-    stopping, within,
+    within,
 };
-use crate::node::Node;
+use crate::node::{Node, stopping};
 
 /// How long a fetch may take once it has started. It outlasts its readers, so that their next try finds the chunk.
 const FETCH_LIMIT: Duration = Duration::from_secs(120);

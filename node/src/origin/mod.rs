@@ -113,16 +113,6 @@ impl Node {
         sources.insert(bucket.bucket_id(), source.clone());
         Ok(source)
     }
-
-    /// Runs `work` on Tokio from any thread. Dropping the future cancels it.
-    pub async fn on_tokio<T: Send + 'static>(
-        &self,
-        work: impl Future<Output = Result<T>> + Send + 'static,
-    ) -> Result<T> {
-        let mut task = tokio::task::JoinSet::new();
-        task.spawn_on(work, &self.runtime);
-        task.join_next().await.and_then(|ended| ended.ok()).unwrap_or_else(|| Err(stopping()))
-    }
 }
 
 pub fn too_slow() -> Error {
@@ -130,10 +120,6 @@ pub fn too_slow() -> Error {
         Kind::Origin,
         "the origin did not deliver in time; it is down, slow or throttling, so check it or allow a longer timeout",
     )
-}
-
-fn stopping() -> Error {
-    Error::unavailable("the node is stopping")
 }
 
 async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {

@@ -17,6 +17,7 @@ use super::{
     files::{Files, Opened},
     within,
 };
+use crate::node::stopping;
 
 /// How long a check, or a page of a listing, may take with its retries. It is below a client's usual deadline.
 pub const PATIENCE: Duration = Duration::from_secs(25);
@@ -142,7 +143,7 @@ impl Backend {
             return off_runtime(move || Files::new(&address, settings.roots)).await.map(|it| Self::Files(it.into()));
         }
         let cloud = tokio::task::spawn_blocking(move || Cloud::new(&address, settings.stall, is_patient));
-        cloud.await.map_err(|_| super::stopping())?.map(Self::Cloud)
+        cloud.await.map_err(|_| stopping())?.map(Self::Cloud)
     }
 }
 
@@ -154,7 +155,7 @@ pub async fn off_runtime<T: Send + 'static>(work: impl FnOnce() -> Result<T> + S
         let _held = place;
         work()
     };
-    tokio::task::spawn_blocking(work).await.map_err(|_| super::stopping())?
+    tokio::task::spawn_blocking(work).await.map_err(|_| stopping())?
 }
 
 #[cfg(test)]
