@@ -6,7 +6,6 @@
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, HashMap},
-    fmt::Display,
     future::pending,
     io,
     net::{IpAddr, Ipv4Addr, SocketAddr},
@@ -17,7 +16,6 @@ use std::{
     time::Duration,
 };
 
-use headrace_proto::unix_ms;
 use parking_lot::Mutex;
 use rustix::{
     net::sockopt,
@@ -30,6 +28,8 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
+use crate::telemetry::refusals::Refusal;
+
 /// The most strangers on one port. They never get more than an eighth of the files that the process may open.
 const MAX_STRANGERS: u64 = 1024;
 /// How long a connection may stay a stranger.
@@ -38,8 +38,6 @@ const INTRODUCE_WITHIN: Duration = Duration::from_secs(10);
 const CROWD_GRACE: Duration = Duration::from_secs(1);
 /// How long a connection may be silent before TCP checks that its peer still exists.
 const KEEPALIVE: Duration = Duration::from_secs(60);
-/// Strangers must not be able to fill the log.
-const LOG_EVERY_MS: u64 = 10_000;
 
 /// Runs `serve` on each connection, in a task that ends early if its visitor is evicted. Never returns.
 pub async fn accept<L: Listener, F>(listener: L, serve: impl Fn(L::Socket, Arc<Visitor>) -> F)
@@ -197,42 +195,6 @@ impl Visitor {
 impl Drop for Visitor {
     fn drop(&mut self) {
         self.lobby.remove(self.peer, self.number);
-    }
-}
-
-/// Why a peer was turned away.
-#[derive(Clone, Copy)]
-pub enum Refusal {
-    Token,
-    Tls,
-    Crowded,
-}
-
-struct Tally {
-    count: AtomicU64,
-    logged_ms: AtomicU64,
-}
-
-static REFUSALS: [Tally; 3] = [const { Tally { count: AtomicU64::new(0), logged_ms: AtomicU64::new(0) } }; 3];
-
-impl Refusal {
-    pub const ALL: [Self; 3] = [Self::Token, Self::Tls, Self::Crowded];
-
-    pub fn count(self) -> u64 {
-        REFUSALS[self as usize].count.load(Relaxed)
-    }
-
-    pub fn name(self) -> &'static str {
-        ["token", "tls", "crowded"][self as usize]
-    }
-
-    pub fn note(self, peer: SocketAddr, why: impl Display) {
-        let (tally, now_ms) = (&REFUSALS[self as usize], unix_ms());
-        let total = tally.count.fetch_add(1, Relaxed) + 1;
-        let is_due = |logged_ms: u64| (logged_ms.abs_diff(now_ms) >= LOG_EVERY_MS).then_some(now_ms);
-        if tally.logged_ms.fetch_update(Relaxed, Relaxed, is_due).is_ok() {
-            tracing::warn!(%peer, reason = self.name(), total, "turned a peer away: {why}");
-        }
     }
 }
 

@@ -16,7 +16,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use webpki::{EndEntityCert, KeyUsage};
 
-use crate::lobby::Refusal;
+use crate::telemetry::refusals::Refusal;
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "TLS")]

@@ -20,11 +20,7 @@ use tonic::{
 };
 use tower::ServiceExt;
 
-use crate::{
-    access::Caller,
-    lobby::{Refusal, Visitor},
-    node::Node,
-};
+use crate::{access::Caller, lobby::Visitor, node::Node, telemetry::refusals::Refusal};
 
 const MAX_CONNECTIONS: usize = 32_768;
 const MAX_CALLS: u32 = 256;

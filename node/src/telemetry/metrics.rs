@@ -16,8 +16,9 @@ use headrace_store::{DriveState, DriveStats, IoStats, Stats};
 use super::{
     counts::{self, BucketCounts, Counts, DURATION_BOUNDS_US, OPERATIONS, TIERS, TRANSPORTS},
     family::{Family, Kind, Labels, Sample},
+    refusals::Refusal,
 };
-use crate::{access::Caller, lobby::Refusal, node::Node};
+use crate::{access::Caller, node::Node};
 
 /// Always the same families in the same order, some of them without samples.
 pub fn collect(node: &Node, is_ready: bool) -> Vec<Family> {

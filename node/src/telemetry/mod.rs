@@ -9,6 +9,7 @@ mod family;
 pub mod logs;
 mod metrics;
 mod otlp;
+pub mod refusals;
 
 use std::{
     sync::{
