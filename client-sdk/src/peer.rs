@@ -33,7 +33,7 @@ pub mod tls {
 /// brings home what a change of the map has left out there.
 const AUDITED_STAND_INS: usize = 8;
 
-/// Calls on single chunks at single nodes. None of them retries.
+/// A node's calls to other nodes. Those that read, write or probe a chunk try once; `heads` retries as a lookup does.
 #[derive(Clone)]
 pub struct Peers(pub Client);
 

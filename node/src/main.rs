@@ -31,7 +31,7 @@ use crate::settings::Settings;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Payload never passes through Tokio, so it needs few threads.
+/// The workers carry clients' payload, so Tokio needs few threads. Origin fills and copies between nodes do use them.
 const CONTROL_THREADS: usize = 4;
 /// A thread that is stuck in an origin's dead mount must not keep the node from ending.
 const BLOCKED_THREADS_PATIENCE: Duration = Duration::from_secs(5);

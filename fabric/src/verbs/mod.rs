@@ -1,7 +1,7 @@
 //! RDMA verbs behind safe types: [`Nic`]s, registered memory, and reliable connections ([`QueuePair`]).
 //!
-//! Nothing here blocks on the network after [`QueuePair::connect`], starts a thread or knows a runtime. A driver waits
-//! for a queue pair's [`Events`] descriptor, in tokio or on a ring, and then polls.
+//! Nothing here blocks on the network after [`QueuePair::connect`] or starts a thread. A driver waits for a queue
+//! pair's [`Events`] descriptor, on a ring or through [`Events::in_tokio`], and then polls.
 
 #![allow(unsafe_code)]
 

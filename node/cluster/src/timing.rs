@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// Every node of a cluster must use the same values.
+/// Every node of a cluster must use the same `fence`. The others may differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Timing {
     /// How long a silent node stays registered in etcd.

@@ -45,7 +45,7 @@ pub struct RdmaSettings {
     #[arg(long, env = "HEADRACE_RDMA_TRAFFIC_CLASS", value_name = "0-255", default_value_t = 0)]
     rdma_traffic_class: u8,
 
-    /// Serve TCP only
+    /// Offer no RDMA
     #[arg(long, env = "HEADRACE_NO_RDMA", value_parser = BoolishValueParser::new())]
     no_rdma: bool,
 }
