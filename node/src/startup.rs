@@ -119,6 +119,7 @@ async fn build(settings: &Settings, retired: Retired, address: SocketAddr, sessi
     let mut config =
         headrace_store::Config::new(&settings.data_dir, drives, Identity { cluster, node: NodeId::random() });
     config.replicas = settings.cluster.replicas;
+    config.workers = workers.count();
     let store = Store::open(config, arena.registered().into())?;
     let peers = peers(address, &token, tls.as_ref())?;
 

@@ -15,12 +15,14 @@ pub struct Config {
     pub identity: Identity,
     /// The cluster's number of replicas, which decides whether a head outlives a lost chunk.
     pub replicas: u8,
+    /// How many threads will read and write, which sets how much each drive is given at a time.
+    pub workers: usize,
     pub faults: Option<Arc<dyn Faults>>,
 }
 
 impl Config {
     pub fn new(data_dir: impl Into<PathBuf>, drives: Drives, identity: Identity) -> Self {
-        Self { data_dir: data_dir.into(), drives, identity, replicas: 1, faults: None }
+        Self { data_dir: data_dir.into(), drives, identity, replicas: 1, workers: 1, faults: None }
     }
 }
 

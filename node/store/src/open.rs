@@ -62,7 +62,11 @@ impl Store {
         if saved_identity.is_none() {
             folder.save_identity(identity)?;
         }
-        let setting = Setting { transfer_pool_bytes: transfers.capacity_bytes(), faults: config.faults.clone() };
+        let setting = Setting {
+            transfer_pool_bytes: transfers.capacity_bytes(),
+            workers: config.workers,
+            faults: config.faults.clone(),
+        };
         let mut drives = enlist(candidates, known, identity, &setting)?;
         // A missing drive is reported for one run, in which its chunks are dropped.
         let holds_nothing = |id| stored_segments.iter().all(|segment| segment.drive != id);

@@ -6,7 +6,10 @@ use std::time::{Duration, Instant};
 
 use futures::future::{Either, select};
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
+
+use super::Setting;
+use crate::Io;
 
 /// No healthy drive takes this long for a write.
 pub const SLOW_WRITE: Duration = Duration::from_secs(1);
@@ -14,6 +17,11 @@ pub const SLOW_WRITE: Duration = Duration::from_secs(1);
 const SHUNNED_FOR: Duration = Duration::from_secs(10);
 /// With more writes under way than this, or with a quarter of the transfer pool, a drive is busy.
 const BUSY_WRITES: usize = 32;
+/// How much a drive is given at a time, each way and for each worker. A drive works on all that it has at once, so
+/// with more every transfer would end late, and the network would idle until then.
+const WINDOW_BYTES: usize = 8 << 20;
+/// Smaller transfers go past the window.
+const WINDOWED_FROM_BYTES: usize = 128 << 10;
 
 /// Part of the transfer pool that a drive's reads may hold, which is half of it.
 pub type ReadShare = OwnedSemaphorePermit;
@@ -22,6 +30,7 @@ pub struct Load {
     writes: Mutex<Writes>,
     busy_bytes: usize,
     read_bytes: Arc<Semaphore>,
+    windows: [Semaphore; 2],
 }
 
 struct Writes {
@@ -48,12 +57,13 @@ pub struct Writing<'a> {
 }
 
 impl Load {
-    pub fn new(transfer_pool_bytes: usize) -> Self {
+    pub fn new(&Setting { transfer_pool_bytes, workers, .. }: &Setting) -> Self {
         let now = Instant::now();
         Self {
             writes: Writes { count: 0, bytes: 0, progress: now, shunned_until: now }.into(),
             busy_bytes: transfer_pool_bytes / 4,
             read_bytes: Semaphore::new(transfer_pool_bytes / 2).into(),
+            windows: [(); 2].map(|()| Semaphore::new(workers.max(1) * WINDOW_BYTES)),
         }
     }
 
@@ -73,6 +83,15 @@ impl Load {
         writes.count += 1;
         writes.bytes += bytes;
         Writing { load: self, bytes, started }
+    }
+
+    /// Waits until the drive may be given a transfer, which then holds the permit.
+    pub async fn turn(&self, io: Io, bytes: usize) -> Option<SemaphorePermit<'_>> {
+        if bytes < WINDOWED_FROM_BYTES {
+            return None;
+        }
+        // Boxed, so that small transfers do not carry this state around.
+        Box::pin(self.windows[io as usize].acquire_many(bytes.min(WINDOW_BYTES) as u32)).await.ok()
     }
 
     pub fn try_read_share(&self, bytes: usize) -> Option<ReadShare> {

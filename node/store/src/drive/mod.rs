@@ -44,6 +44,7 @@ pub struct Extent {
 /// What all of a store's drives have in common.
 pub struct Setting {
     pub transfer_pool_bytes: usize,
+    pub workers: usize,
     pub faults: Option<Arc<dyn Faults>>,
 }
 
@@ -64,7 +65,7 @@ impl Drive {
     pub fn new(id: DriveId, path: PathBuf, layout: Layout, device: Option<Device>, setting: &Setting) -> Arc<Self> {
         let state = AtomicU8::new(if device.is_some() { DriveState::Serving } else { DriveState::Missing } as u8);
         let (counters, errors_in_a_row) = Default::default();
-        let (load, faults) = (Load::new(setting.transfer_pool_bytes), setting.faults.clone());
+        let (load, faults) = (Load::new(setting), setting.faults.clone());
         Arc::new(Self { id, path, layout, device, load, state, counters, errors_in_a_row, faults })
     }
 
@@ -116,6 +117,7 @@ impl Drive {
     }
 
     async fn transfer_extent(&self, via: Via, io: Io, mut buffer: Buffer, extent: Extent) -> (Buffer, io::Result<()>) {
+        let _turn = if let Via::Ring = via { self.load.turn(io, extent.len).await } else { None };
         let Some(device) = self.device.as_ref().filter(|_| self.is_readable()) else {
             return (buffer, Err(io::Error::other("the drive has been taken out")));
         };
