@@ -25,8 +25,8 @@ use crate::{driver::Driver, ops::readable};
 
 /// How many tasks run before the ring gets a turn.
 const TASKS_PER_TURN: usize = 256;
-/// With this much under way at the drives, a late wake-up idles nothing, so polling would only burn the core.
-const DEEP_BACKLOG_BYTES: usize = 2 << 20;
+/// With this much under way at the drives, a wake-up is short beside the wait, so polling would only burn the core.
+const DEEP_BACKLOG_BYTES: usize = 256 << 10;
 
 thread_local! {
     static READY: RefCell<VecDeque<Runnable>> = const { RefCell::new(VecDeque::new()) };
