@@ -120,7 +120,7 @@ impl Shared {
             return match result {
                 Ok(()) => {
                     let mut data = buffer.freeze();
-                    let sums = data.slice(plan.sums);
+                    let sums = SmallVec::from_slice(&data[plan.sums]);
                     data.truncate(plan.payload.end);
                     data.advance(plan.payload.start);
                     Ok(Fetched::Blocks(place, Blocks { data, sums, resident, ..Blocks::default() }))

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use headrace_fabric::Buffer;
 use headrace_proto::checksum::{self, SUM_BYTES};
+use headrace_proto::frame::Sums;
 use headrace_proto::{ChunkId, Result};
 
 use crate::fetch::{Fetched, Memory};
@@ -34,7 +35,8 @@ pub enum Tier {
 pub struct Blocks {
     /// Contiguous, in the arena.
     pub data: Bytes,
-    pub sums: Bytes,
+    /// A copy, since those of a small chunk would otherwise cost each get a cache miss in the arena.
+    pub sums: Sums,
     /// Whether `data` stays in the memory tier for now, so that a client may pull it by address.
     pub resident: bool,
     /// How many bytes come before `data`, and went straight to the target of [`Store::read_into`].
@@ -46,7 +48,7 @@ impl Blocks {
     /// Some blocks of a whole chunk.
     pub fn slice(&self, blocks: &Range<usize>) -> Self {
         let (payload, _) = record::locate(self.data.len(), blocks);
-        let sums = self.sums.slice(blocks.start * SUM_BYTES..blocks.end * SUM_BYTES);
+        let sums = Sums::from_slice(&self.sums[blocks.start * SUM_BYTES..blocks.end * SUM_BYTES]);
         Self { data: self.data.slice(payload), sums, ..*self }
     }
 }
