@@ -20,6 +20,7 @@ use headrace_proto::{
     frame::{Delivery, Frame, Operation, Payload, Received, Remote, Reply, Request, Sums, malformed},
 };
 use headrace_ring::{readable, sleep, spawn, yield_now};
+use smallvec::SmallVec;
 use tokio::sync::{Notify, oneshot};
 
 use super::Lifeline;
@@ -92,6 +93,20 @@ struct Link {
     became_busy: Notify,
 }
 
+/// A request that is owed a reply, and the client's memory that it names.
+struct Owed {
+    id: u32,
+    pieces: SmallVec<[Remote; 1]>,
+    may_pull: bool,
+    slot: Permit,
+}
+
+impl Owed {
+    fn len(&self) -> usize {
+        self.pieces.iter().map(|piece| piece.len as usize).sum()
+    }
+}
+
 impl Link {
     async fn drive(self: Rc<Self>) -> Result<Infallible> {
         let events = self.with(|framed| Ok(framed.queue_pair.events()))?;
@@ -130,7 +145,7 @@ impl Link {
             match framed.receive()? {
                 None => break,
                 Some(Received { frame: Frame::Request { id, request }, sums, .. }) => {
-                    spawn(self.clone().answer(id, request, sums, slot)).detach();
+                    self.start(framed, id, request, sums, slot);
                     if was_idle {
                         self.became_busy.notify_one();
                     }
@@ -160,50 +175,58 @@ impl Link {
         }
     }
 
-    async fn answer(self: Rc<Self>, id: u32, mut request: Request, sums: Sums, slot: Permit) {
+    fn start(self: &Rc<Self>, framed: &mut Framed, id: u32, mut request: Request, sums: Sums, slot: Permit) {
         let (pieces, may_pull) = match std::mem::take(&mut request.payload) {
             Payload::Remote { pieces, may_pull } => (pieces, may_pull && self.may_pull),
             Payload::Inline | Payload::Borrowed | Payload::Shared { .. } => Default::default(),
         };
-        let len = pieces.iter().map(|piece| piece.len as usize).sum();
-        let uploads = len > 0 && matches!(request.operation, Operation::Write { .. } | Operation::Put { .. });
+        let (job, owed) = (Job::new(request), Owed { id, pieces, may_pull, slot });
+        match self.session.serve_from_memory(&job, owed.len()) {
+            Some(served) => self.reply(framed, owed, Ok(served)),
+            None => spawn(self.clone().answer(job, sums, owed)).detach(),
+        }
+    }
+
+    async fn answer(self: Rc<Self>, job: Job, sums: Sums, owed: Owed) {
+        let len = owed.len();
+        let uploads = len > 0 && matches!(job.request.operation, Operation::Write { .. } | Operation::Put { .. });
         let served = async {
-            let job = Job::new(request);
             let upload = match uploads {
-                true => Some(self.pull(self.session.reserve(&job, sums, len).await?, &pieces).await?),
+                true => Some(self.pull(self.session.reserve(&job, sums, len).await?, &owed.pieces).await?),
                 false => None,
             };
             self.session.serve(job, upload, len).await
+        }
+        .await;
+        if let Some(framed) = &mut *self.framed.borrow_mut() {
+            self.reply(framed, owed, served);
+            self.has_work.notify_one();
+        }
+    }
+
+    fn reply(&self, framed: &mut Framed, Owed { id, pieces, may_pull, slot }: Owed, served: Result<Served>) {
+        let frame = |result| Frame::Reply { id, result };
+        let (head, blocks, share) = match served {
+            Ok(Served::Blocks { head, blocks, share }) => (head, blocks, share),
+            Ok(Served::Reply(reply)) => return framed.push(&frame(Ok(reply)), &[]),
+            Err(error) => return framed.push(&frame(Err(error)), &[]),
         };
-        let result = match served.await {
-            Ok(Served::Blocks { head, blocks, share }) => {
-                let delivered = self.with(|framed| {
-                    let len = blocks.data.len();
-                    let pulled = may_pull && blocks.resident && len >= PULL_BYTES;
-                    let delivery = match pulled.then(|| framed.queue_pair.nic().remote(&blocks.data)).flatten() {
-                        Some(remote) => Delivery::Resident(to_wire(remote)),
-                        None => {
-                            let written = framed.queue_pair.write(blocks.data, pieces.iter().map(from_wire));
-                            written.map_err(|error| Error::invalid(error.to_string()))?;
-                            self.charges.borrow_mut().push_back([slot, share]);
-                            Delivery::Pushed(len as u32)
-                        }
-                    };
-                    framed.push(&Frame::Reply { id, result: Ok(Reply::Found { head, delivery }) }, &blocks.sums);
-                    if len >= LARGE_BYTES {
-                        framed.queue_unsent();
-                    }
-                    Ok(())
-                });
-                match delivered {
-                    Ok(()) => return self.has_work.notify_one(),
-                    Err(error) => Err(error),
+        let len = blocks.data.len();
+        let pulled = may_pull && blocks.resident && len >= PULL_BYTES;
+        let delivery = match pulled.then(|| framed.queue_pair.nic().remote(&blocks.data)).flatten() {
+            Some(remote) => Delivery::Resident(to_wire(remote)),
+            None => {
+                if let Err(error) = framed.queue_pair.write(blocks.data, pieces.iter().map(from_wire)) {
+                    return framed.push(&frame(Err(Error::invalid(error.to_string()))), &[]);
                 }
+                self.charges.borrow_mut().push_back([slot, share]);
+                Delivery::Pushed(len as u32)
             }
-            Ok(Served::Reply(reply)) => Ok(reply),
-            Err(error) => Err(error),
         };
-        self.push(&Frame::Reply { id, result });
+        framed.push(&frame(Ok(Reply::Found { head, delivery })), &blocks.sums);
+        if len >= LARGE_BYTES {
+            framed.queue_unsent();
+        }
     }
 
     /// READs a write's payload from the client.
