@@ -129,9 +129,6 @@ impl Bucket {
             Ok(found) => found,
             Err(error) => return items.into_iter().map(|(_, item)| refuse(item, error.clone())).collect(),
         };
-        if items.len() <= WINDOW {
-            return join_all(items.into_iter().map(|(key, item)| call(key, item))).await;
-        }
         // The keys stay apart: a closure that takes a reference would keep this future from being `Send`.
         let (mut keys, mut by_node) = (Vec::with_capacity(items.len()), HashMap::<_, Vec<_>>::new());
         for (position, (key, item)) in items.into_iter().enumerate() {

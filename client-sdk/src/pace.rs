@@ -6,26 +6,39 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures::{StreamExt, stream, stream::FuturesUnordered};
+use futures::{StreamExt, future::poll_immediate, stream, stream::FuturesUnordered};
 use headrace_proto::{Kind, connection::WINDOW};
 
 use crate::{Bucket, volley::Got};
 
 /// Calls at a time on the slowest link.
 const NARROWEST: usize = 4;
+/// After starting calls for this long, the links get to send them, so that the nodes work while the rest are summed.
+const GATHER_FOR: Duration = Duration::from_micros(30);
 
 /// Runs up to a window of `calls` at a time, and fewer while they take more than a quarter of `timeout`.
 pub(crate) async fn run_all<F: Future>(mut calls: impl Iterator<Item = F>, timeout: Duration) -> Vec<F::Output> {
     let (mut running, mut outputs, mut window) = (FuturesUnordered::new(), Vec::new(), WINDOW);
-    let mut now = Instant::now();
+    let mut last_pause = Instant::now();
     loop {
-        for call in calls.by_ref().take(window.saturating_sub(running.len())) {
-            running.push(async move { (now, call.await) });
-        }
-        let Some((started, output)) = running.next().await else { return outputs };
+        let ended = if running.len() < window
+            && let Some(call) = calls.next()
+        {
+            if last_pause.elapsed() > GATHER_FOR {
+                tokio::task::yield_now().await;
+                last_pause = Instant::now();
+            }
+            running.push(async move { (Instant::now(), call.await) });
+            let Some(ended) = poll_immediate(running.next()).await else { continue };
+            ended
+        } else {
+            let ended = running.next().await;
+            last_pause = Instant::now();
+            ended
+        };
+        let Some((started, output)) = ended else { return outputs };
         outputs.push(output);
-        now = Instant::now();
-        window = match now - started {
+        window = match started.elapsed() {
             took if took < timeout / 4 => WINDOW.min(window + 1),
             took if took < timeout => NARROWEST.max(window - 1),
             // The node may be sick, and fewer calls at a time would only take longer to fail.

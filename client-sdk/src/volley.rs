@@ -13,6 +13,9 @@ use crate::{
     route::{Search, Step},
 };
 
+/// So many requests of a large batch leave at once, for the nodes to work on while the rest are made.
+const HEAD_START: usize = 16;
+
 /// The memory that a get was given or made, and the length of its object.
 pub(crate) type Got = (Option<Scatter>, Result<Option<usize>>);
 
@@ -46,6 +49,9 @@ pub(crate) async fn get_all(
     };
 
     for (position, (&key, target)) in keys.iter().zip(targets).enumerate() {
+        if position == HEAD_START && keys.len() >= 2 * HEAD_START {
+            tokio::task::yield_now().await;
+        }
         let mut search = Search::head(view, info, Partition::of_key(info.bucket_id(), key));
         // A larger object's head is asked for again, which an origin would notice.
         let is_small = target.as_ref().map_or(info.origin.is_none(), |target| target.len() <= CHUNK_BYTES);
