@@ -16,7 +16,7 @@ use tonic::Streaming;
 use crate::{
     client::Shared,
     config::Address,
-    control::{self, after},
+    control::{self, Channel, after},
     link::SILENCE,
     node::Node,
 };
@@ -82,7 +82,7 @@ impl Views {
     async fn start(&self, shared: &Arc<Shared>) -> Result<watch::Receiver<Arc<View>>> {
         let ask = |seed| {
             Box::pin(async move {
-                let mut maps = open(shared, seed, WatchMapRequest::default()).await?;
+                let mut maps = open(seed, shared.channel(seed), WatchMapRequest::default()).await?;
                 View::new(next(seed, &mut maps).await?, seed, None, shared)
             })
         };
@@ -108,17 +108,18 @@ impl Views {
 async fn keep_current(shared: &Arc<Shared>, views: &watch::Sender<Arc<View>>, doubt: &Notify) {
     // Endpoints take every other turn, in case every node has a new address.
     for from_seed in [false, true].into_iter().cycle() {
-        let source = match from_seed {
-            true => fastrand::choice(&shared.seeds).cloned(),
-            false => fastrand::choice(&views.borrow().nodes).map(|node| node.address.clone()),
-        };
-        let source = source.unwrap_or_else(|| shared.seeds[0].clone());
+        let node = fastrand::choice(&views.borrow().nodes).filter(|_| !from_seed).cloned();
+        // A second connection to a node would cost it as much memory as the first.
+        let (source, channel) = node.map(|node| (node.address.clone(), node.channel())).unwrap_or_else(|| {
+            let seed = &shared.seeds[fastrand::usize(..shared.seeds.len())];
+            (seed.clone(), shared.channel(seed))
+        });
         let doubted = async {
             sleep(2 * WATCH_PAUSE).await;
             doubt.notified().await;
         };
         tokio::select! {
-            Err(error) = follow(shared, &source, from_seed, views) => {
+            Err(error) = follow(shared, &source, channel, from_seed, views) => {
                 tracing::debug!(%error, "lost the map watch");
                 sleep(WATCH_PAUSE).await;
             }
@@ -130,13 +131,15 @@ async fn keep_current(shared: &Arc<Shared>, views: &watch::Sender<Arc<View>>, do
 async fn follow(
     shared: &Arc<Shared>,
     source: &Address,
+    channel: Channel,
     from_seed: bool,
     views: &watch::Sender<Arc<View>>,
 ) -> Result<()> {
     let mut known = views.borrow().clone();
     let lone = known.map.members.iter().any(|member| member.address.is_empty());
-    let request = WatchMapRequest { cluster: known.map.cluster.to_string(), epoch: known.map.epoch };
-    let mut maps = open(shared, source, if lone { WatchMapRequest::default() } else { request }).await?;
+    let newer_than = |map: &Map| WatchMapRequest { cluster: map.cluster.to_string(), epoch: map.epoch };
+    let request = if lone { WatchMapRequest::default() } else { newer_than(&known.map) };
+    let mut maps = open(source, channel.clone(), request).await?;
     loop {
         let map = next(source, &mut maps).await?;
         // Only the user's own endpoints may lead to another cluster: a member's address may have been reused.
@@ -144,12 +147,16 @@ async fn follow(
         if replaces {
             known = Arc::new(View::new(map, source, Some(&known), shared)?);
             views.send_replace(known.clone());
+            if !lone {
+                // For as long as a stream is open, the node keeps the buffer of the largest map that it has sent.
+                maps = open(source, channel.clone(), newer_than(&known.map)).await?;
+            }
         }
     }
 }
 
-async fn open(shared: &Shared, source: &Address, request: WatchMapRequest) -> Result<Streaming<EncodedMap>> {
-    let mut cache = CacheClient::new(shared.channel(source));
+async fn open(source: &Address, channel: Channel, request: WatchMapRequest) -> Result<Streaming<EncodedMap>> {
+    let mut cache = CacheClient::new(channel);
     control::reply(source, after(2 * SILENCE), cache.watch_map(request)).await
 }
 
