@@ -19,7 +19,7 @@ from web import random_ranges, start_nginx
 
 SECONDS = 0.4
 # Above this, the gets would say more about memory than about the drive.
-MAX_MEMORY_PERCENT = 25
+MAX_MEMORY_PERCENT = 15
 # At this cost one core fills a link of 400 Gb/s.
 LINE_RATE_MS_PER_GIB = 21
 RANGES = 16
@@ -48,9 +48,11 @@ def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
             with node.holding(alike[0], working_set) as objects:
                 for cell in alike:
                     copying = partial(node.as_job.bench, cell, *objects, "--transport=tcp")
+                    ours = node.benches(cell, *objects) | (
+                        {} if setup.host.shell else {f"Headrace, {COPYING}": copying}
+                    )
                     contenders: dict[str, Contender] = {
-                        **node.benches(cell, *objects),
-                        **({} if setup.host.shell else {f"Headrace, {COPYING}": copying}),
+                        **{name: partial(with_share_of_bytes, node, bench) for name, bench in ours.items()},
                         "fio": fio.alone(fio.job(cell, "randread")),
                         **({"iperf3": network} if cell.reaches(MIB) else {}),
                         "nginx": partial(metered, [nginx], partial(random_ranges, setup, nginx_url, cell, working_set)),
@@ -62,13 +64,24 @@ def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
         report.judge(title, "KiB read from the drive", "at most", range_cost(node) / KIB, 32, at_most=True)
 
 
+def with_share_of_bytes(node: Node, bench: Contender) -> Figures:
+    """`bench` itself gives the share of reads from memory, in which the smallest objects of a mix weigh too much."""
+
+    def read_bytes() -> list[float]:
+        return [node.total("headrace_bucket_read_bytes_total", f'tier="{tier}"') for tier in ("memory", "drive")]
+
+    before, figures = read_bytes(), bench()
+    memory, drive = (now - then for now, then in zip(read_bytes(), before, strict=True))
+    return {**figures, FROM_MEMORY: 100 * memory / (memory + drive)}
+
+
 def judge(setup: Setup, report: Report, cell: Cell, results: Mapping[str, Figures]) -> None:
     title, fio = report.compare("gets from the drive", cell.name, results), results["fio"]
     report.plot(title, results)
     for name in setup.transports:
         ours = results[f"Headrace, {name}"]
         if ours[FROM_MEMORY] > MAX_MEMORY_PERCENT:
-            raise BenchmarkError(f"{ours[FROM_MEMORY]:.0f}% of the gets came from memory; raise --working-set-mib")
+            raise BenchmarkError(f"{ours[FROM_MEMORY]:.0f}% of the bytes came from memory; raise --working-set-mib")
         if name != SAME_HOST and cell == even(4 * KIB, 64):
             report.judge(title, f"{name} / fio's IOPS", cell.name, ours[CALLS] / fio[CALLS], 0.8)
         if not cell.reaches(MIB):

@@ -1,7 +1,6 @@
 """1 MiB gets from the drive: at even intervals, beside a writer and eviction, and on many connections."""
 
 import argparse
-import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -30,26 +29,31 @@ def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
     with start_drive_node(setup, working_set) as node, node.holding(PEAK, working_set) as objects:
         flags = {name: [*objects, f"--transport={transport}"] for name, transport in setup.transports.items()}
         if setup.only in "at even intervals":
-            at_even_intervals(node, flags, report)
+            at_even_intervals(node, flags, Fio(setup, working_set), report)
         if setup.only in "connections":
             on_many_connections(node, flags, arguments.connections, report)
         if setup.only in "beside a writer":
             beside_a_writer(node, flags, working_set, report)
 
 
-def at_even_intervals(node: Node, flags: dict[str, list[str]], report: Report) -> None:
+def at_even_intervals(node: Node, flags: dict[str, list[str]], fio: Fio, report: Report) -> None:
     def paced(flags: list[str]) -> Figures:
         peak = node.bench(PEAK, *flags, seconds=node.setup.seconds / 2)
         figures = node.bench(PEAK, *flags, f"--rate={round(SHARE_OF_PEAK * peak[CALLS])}")
         return {"peak GiB/s": peak[THROUGHPUT], **rate_and_latency(figures)}
 
+    def paced_fio() -> Figures:
+        job = fio.job(PEAK, "randread")
+        (peak,) = fio.run([job])
+        (figures,) = fio.run([[*job, f"--rate_iops={round(SHARE_OF_PEAK * peak[CALLS])}"]])
+        return {"peak GiB/s": peak[THROUGHPUT], **rate_and_latency(figures)}
+
     title = f"gets at {SHARE_OF_PEAK:.0%} of peak, timed from when each was due"
-    for name, figures in node.setup.interleave(
-        {name: partial(paced, it) for name, it in flags.items()}, "even"
-    ).items():
+    contenders: dict[str, Contender] = {name: partial(paced, it) for name, it in flags.items()}
+    for name, figures in node.setup.interleave({**contenders, "fio": paced_fio}, "even").items():
         for heading, value in figures.items():
             report.add(title, heading, name, value)
-        report.judge(title, "p99 / p50", name, figures[P99] / figures[P50], 3, at_most=True)
+        report.judge(title, "p99 / p50", name, figures[P99] / figures[P50], 3, at_most=True, applies=name in flags)
 
 
 def on_many_connections(node: Node, flags: dict[str, list[str]], count: int, report: Report) -> None:
@@ -111,4 +115,4 @@ def rate_and_latency(figures: Figures) -> Figures:
 
 
 def evicted_bytes(node: Node) -> float:
-    return sum(map(float, re.findall(r"^headrace_evicted_bytes_total\S* (\S+)", node.metrics(), re.MULTILINE)))
+    return node.total("headrace_evicted_bytes_total")

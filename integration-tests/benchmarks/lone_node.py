@@ -43,6 +43,11 @@ class Node:
         with build_opener(ProxyHandler({})).open(f"http://{address}/metrics") as reply:
             return str(reply.read().decode())
 
+    def total(self, metric: str, label: str = "") -> float:
+        """The sum of a metric's series, or of those with `label`."""
+        series = re.findall(rf"^{metric}(\{{.*\}})? (\S+)$", self.metrics(), re.MULTILINE)
+        return sum(float(value) for labels, value in series if label in labels)
+
     def bench(self, cell: Cell, *flags: str, seconds: float = 0) -> Figures:
         """One row of `headrace bench`. Its own comparison of whole objects is made rare, since no peer makes one."""
         duration = f"--duration={round(1e3 * (seconds or self.setup.seconds))}ms"
