@@ -220,7 +220,13 @@ impl Node {
     /// Checks the most memory that a node with `--memory 64MiB` has had, given the most chunks that it has held.
     #[track_caller]
     pub fn expect_memory_within_bound(&self, chunks: usize) {
-        let (peak, bound) = (self.peak_rss_bytes(), ((64 + 256) << 20) + 80 * chunks);
+        self.expect_memory_within_bound_plus(80 * chunks);
+    }
+
+    /// The same, given what its chunks and clients may add.
+    #[track_caller]
+    pub fn expect_memory_within_bound_plus(&self, bytes: usize) {
+        let (peak, bound) = (self.peak_rss_bytes(), ((64 + 256) << 20) + bytes);
         println!("the node's memory peaked at {} MiB", peak >> 20);
         assert!(peak <= bound, "the node took {peak} bytes, above its bound of {bound}");
     }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures::future::join_all;
-use headrace::Bucket;
+use headrace::{Bucket, Transport};
 use tokio::{task::JoinSet, time::sleep_until};
 
 use super::{LATENESS, Rig, SMALL_CAPACITY, expect_passing, numbered, put_numbered, turn_over};
@@ -115,7 +115,9 @@ pub fn ten_times_too_much_load_slows_calls_or_times_them_out_in_bounded_memory(r
             own_peak / MIB
         );
         assert!(latest < LATENESS);
-        assert!(own_peak < 512 * MIB);
+        // On RDMA each client pins its bounce pool and its memory for results, whatever the load.
+        let pinned = if rig.transport == Transport::Rdma { (CLIENTS + 1) * (32 + 96) * MIB } else { 0 };
+        assert!(own_peak < 512 * MIB + pinned);
 
         for bucket in buckets.iter().chain([&patient]) {
             content.put(bucket, "afterwards").await.expect_at(bucket, "afterwards").await;

@@ -171,7 +171,7 @@ mod long {
         }
         assert_eq!(node.status().await.connections, 1001);
         content.expect_at(&client_over(&node, Transport::Rdma).bucket("steady"), "key").await;
-        node.expect_memory_within_bound(1);
+        node.expect_memory_within_bound_plus(1000 * (64 + 320) * 1024);
 
         drop(stalled);
         eventually("their links are closed", async || node.open_files() <= files_before).await;
