@@ -140,7 +140,9 @@ impl Space {
             }
             Err(lack) => lack,
         };
-        if state.set_wanted(request, Some(lack)) {
+        state.set_wanted(request, Some(lack));
+        // Even an old demand can be news: the reserve may have grown since the reclaimer found room enough for it.
+        if state.drives.iter().any(|space| space.is_asleep && state.victim(space, unix_ms()).is_some()) {
             self.changed.notify_all();
         }
         let quota = state.buckets[&request.bucket].quota_bytes.unwrap_or(u64::MAX);
@@ -217,7 +219,9 @@ impl Space {
             }
             // A writer may be waiting for a victim that has since been pinned.
             self.room.notify_waiters();
+            state.drive(drive)?.is_asleep = true;
             self.changed.wait(&mut state);
+            state.drive(drive)?.is_asleep = false;
         };
         let space = state.drive(drive)?;
         space.reclaiming = Some(segment.clone());
@@ -323,5 +327,39 @@ fn no_room(lack: Lack, quota_bytes: u64) -> Error {
         )),
         Lack::Room => full("the drives are full of kept or pinned objects; remove some, or add capacity".into()),
         Lack::Drive => Error::unavailable("this node has no working drive; add one with `headrace drive add`"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+    use crate::DriveState;
+    use crate::drive::Setting;
+    use crate::drive::superblock::Layout;
+    use crate::segment::Stream;
+
+    #[test]
+    fn a_writer_that_waits_again_wakes_a_reclaimer_that_thought_it_was_done() {
+        let setting = Setting { transfer_pool_bytes: 0, workers: 1, faults: None };
+        let drive = Drive::new(DriveId(1), "drive".into(), Layout::for_capacity(128 << 20), None, &setting);
+        drive.change_state(DriveState::Missing, DriveState::Serving);
+        let (space, (found, victim)) = (Arc::new(Space::default()), mpsc::channel());
+        space.add_drive(drive, Vec::new());
+        let source = Source::Writer { avoid: None };
+        let request = Request { bucket: BucketId(1), bytes: 4 << 20, packed: false, stream: Stream::Fresh, source };
+        space.place_now(request).unwrap();
+        space.state.lock().set_wanted(&request, Some(Lack::Room));
+
+        let reclaimer = space.clone();
+        std::thread::spawn(move || found.send(reclaimer.next_victim(DriveId(1)).is_some()));
+        while !space.state.lock().drives[0].is_asleep {
+            std::thread::yield_now();
+        }
+        let free_units = space.state.lock().drives[0].free.len();
+        space.state.lock().drives[0].reserve_for(free_units);
+        assert!(space.place_or_demand(&request).unwrap().is_none());
+        assert_eq!(victim.recv_timeout(Duration::from_secs(60)), Ok(true));
     }
 }

@@ -39,6 +39,8 @@ pub struct DriveSpace {
     /// Bytes written per byte of capacity. The drive that lags gets the next write.
     pub turns: f64,
     pub reclaiming: Option<Arc<Segment>>,
+    /// Its reclaimer found nothing to do, and waits to be woken.
+    pub is_asleep: bool,
     /// What its reclaimer waits for on the other drives, while draining it.
     pub wanted: Option<(usize, Lack)>,
     /// Segments that could not be emptied, and are left alone until something changes.
@@ -126,7 +128,7 @@ impl DriveSpace {
     pub fn new(drive: Arc<Drive>) -> Self {
         let (free, reserve_units) = (drive.layout.units().collect(), SEGMENT_UNITS + RESERVE_SLACK_UNITS);
         let (logs, stuck) = Default::default();
-        Self { drive, free, logs, reserve_units, turns: 0.0, reclaiming: None, wanted: None, stuck }
+        Self { drive, free, logs, reserve_units, turns: 0.0, reclaiming: None, is_asleep: false, wanted: None, stuck }
     }
 
     pub fn is_serving(&self) -> bool {
