@@ -36,7 +36,11 @@ impl Store {
                      remove some, raise the quota, or add capacity"
                 ),
             )),
-            _ if count >= 2 * limit + MAX_LEAD => Err(Error::unavailable("empty objects are being evicted")),
+            _ if count >= 2 * limit + MAX_LEAD => {
+                // No stored object can wake it now, and its last try may have failed.
+                self.shared().index.wake_trimmer();
+                Err(Error::unavailable("empty objects are being evicted"))
+            }
             _ => Ok(()),
         }
     }

@@ -130,6 +130,10 @@ impl Space {
     /// `None` if it is worth waiting.
     fn place_or_demand(&self, request: &Request) -> Result<Option<Placement>> {
         let state = &mut *self.state.lock();
+        // Its own reclaimer is the one that would have to make room.
+        if matches!(request.source, Source::Drained(from) if state.drive(from).is_some_and(|it| it.is_serving())) {
+            return Err(Error::unavailable("the drive is no longer being removed"));
+        }
         // Small writes would otherwise take each unit as it is freed, and a large one would never fit.
         let larger_bytes = Some(state.wanted_room()).filter(|&wanted| wanted > request.bytes);
         let lack = match self.append(state, request, larger_bytes.unwrap_or(0))? {
@@ -140,16 +144,21 @@ impl Space {
             }
             Err(lack) => lack,
         };
-        state.set_wanted(request, Some(lack));
-        // Even an old demand can be news: the reserve may have grown since the reclaimer found room enough for it.
-        if state.drives.iter().any(|space| space.is_asleep && state.victim(space, unix_ms()).is_some()) {
+        if state.set_wanted(request, Some(lack)) {
             self.changed.notify_all();
         }
         let quota = state.buckets[&request.bucket].quota_bytes.unwrap_or(u64::MAX);
         let can_wait = match lack {
             Lack::Quota if (request.bytes + PAGE_BYTES) as u64 > quota => false,
             Lack::Room if larger_bytes.is_some() => true,
-            _ => state.is_making_room(request.bucket, lack, unix_ms()),
+            _ => {
+                let helper = state.making_room(request.bucket, lack, unix_ms());
+                // Even an old demand can be news: the reserve may have grown since the reclaimer found room enough.
+                if helper.is_some_and(|space| space.is_asleep) {
+                    self.changed.notify_all();
+                }
+                helper.is_some()
+            }
         };
         if can_wait {
             return Ok(None);
@@ -251,6 +260,8 @@ impl Space {
     /// The segment could not be emptied. With a `pause` it is tried again after that, else once another was freed.
     pub fn give_up(&self, segment: &Segment, pause: Option<Duration>) {
         let mut state = self.state.lock();
+        // The bucket's removal waits for this segment, and nothing else need ever be freed.
+        let pause = pause.or(state.buckets[&segment.bucket].removed.then_some(Duration::ZERO));
         if let Some(space) = state.drive(segment.drive.id) {
             space.reclaiming = None;
             space.stuck.extend(pause.is_none().then(|| segment.id()));

@@ -54,14 +54,17 @@ impl State {
         for_a_bucket.or_else(|| self.room_victim(space, now_ms))
     }
 
-    /// Whether waiting can end a writer's lack.
-    pub fn is_making_room(&self, bucket: BucketId, lack: Lack, now_ms: u64) -> bool {
+    /// A drive whose reclaimer can end a writer's lack, if it waits.
+    pub fn making_room(&self, bucket: BucketId, lack: Lack, now_ms: u64) -> Option<&DriveSpace> {
         match lack {
-            Lack::Quota => self.reclaiming(bucket).next().is_some() || self.quota_victim(bucket, now_ms).is_some(),
+            Lack::Quota => self.reclaiming(bucket).next().or_else(|| {
+                let (segment, _) = self.quota_victim(bucket, now_ms)?;
+                self.drives.iter().find(|space| space.drive.id == segment.drive.id)
+            }),
             Lack::Room => {
-                self.serving_drives().any(|space| space.reclaiming.is_some() || self.victim(space, now_ms).is_some())
+                self.serving_drives().find(|space| space.reclaiming.is_some() || self.victim(space, now_ms).is_some())
             }
-            Lack::Drive => false,
+            Lack::Drive => None,
         }
     }
 

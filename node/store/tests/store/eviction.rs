@@ -230,3 +230,18 @@ fn an_evicted_chunk_of_a_large_object_is_reported_and_takes_an_only_head_along()
         });
     }
 }
+
+#[test]
+fn a_drive_whose_kept_objects_fit_nowhere_else_stays_and_writes_still_end() {
+    let rig = Rig::started(&[CAPACITY / 2; 2]);
+    let kept = rig.run(async |client| {
+        limit(&client, None, WhenFull::Keep);
+        put_until_full(&client, "", 256 * KIB, false).await
+    });
+    for drive in [0, 1, 0, 1] {
+        let refused = rig.store().remove_drive(rig.store().stats().drives[drive].id);
+        assert_eq!(refused.unwrap_err().kind(), Kind::Full);
+        rig.run(async move |client| put_until_full(&client, &format!("after {drive}/"), MIB, false).await);
+    }
+    assert_eq!(rig.run(async move |client| kept.len() - client.count_hits(&kept).await), 0);
+}
