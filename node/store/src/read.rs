@@ -7,7 +7,8 @@ use bytes::Bytes;
 use headrace_fabric::Buffer;
 use headrace_proto::checksum::{self, SUM_BYTES};
 use headrace_proto::frame::Sums;
-use headrace_proto::{ChunkId, Result};
+use headrace_proto::{BucketId, ChunkId, Result};
+use smallvec::SmallVec;
 
 use crate::fetch::{Fetched, Memory};
 use crate::index::{ChunkTags, Entry, HOT_HEAT, Loss, Place};
@@ -93,6 +94,18 @@ impl Store {
         let tags = Some(shared.index.tagger.tags(id)).filter(|tags| shared.tier.holds(tags.own))?;
         let found = shared.find(tags, blocks).ok()??;
         shared.tier.hit(tags.own, found.entry.chunk_len(), &found.blocks).inspect(|_| shared.counters.tier_hits.add(1))
+    }
+
+    /// Brings what gets of these keys will look at into the CPU's cache. In tight loops their misses overlap.
+    pub fn prefetch<'a>(&self, keys: impl Iterator<Item = (BucketId, &'a str)>) {
+        let Shared { index, tier, .. } = &**self.shared();
+        let mut tags: SmallVec<[_; 16]> = keys.map(|(bucket, key)| index.tagger.key(bucket, key)).collect();
+        let versions: SmallVec<[_; 16]> =
+            tags.iter().map(|&tag| index.table.get(tag).map(|entry| entry.head.version)).collect();
+        for (tag, version) in tags.iter_mut().zip(versions) {
+            *tag = index.tagger.chunk(*tag, version.unwrap_or_default(), 0);
+        }
+        tags.into_iter().for_each(|tag| _ = std::hint::black_box(tier.holds(tag)));
     }
 
     /// Like [`read`](Self::read), but the drive may put the payload's whole pages straight at the start of `target`,

@@ -1,11 +1,11 @@
 //! Takes a stream's frames and payload in, and starts each request.
 
-use std::{convert::Infallible, ops::Range, rc::Rc, time::Duration};
+use std::{collections::VecDeque, convert::Infallible, ops::Range, rc::Rc, time::Duration};
 
 use headrace_fabric::Buffer;
 use headrace_proto::{
     CHUNK_BYTES, Error, PROTOCOL_VERSION, Result,
-    frame::{Decoder, Frame, Payload, Received, malformed},
+    frame::{Decoder, Frame, Operation, Payload, Received, malformed},
 };
 use headrace_ring::{sleep, spawn, yield_to_ring};
 use tokio::sync::oneshot;
@@ -31,6 +31,8 @@ const GETS_PER_TURN: usize = 16;
 pub struct Reader<W> {
     link: Rc<Link<W>>,
     decoder: Decoder,
+    /// The frames of this turn. Only the last may have payload, which is what `unread` then starts with.
+    turn: VecDeque<Received>,
     /// Away while a receive is under way.
     buffer: Option<Buffer>,
     unread: Range<usize>,
@@ -44,6 +46,7 @@ impl<W: Wire> Reader<W> {
         Self {
             link,
             decoder: Decoder::default(),
+            turn: VecDeque::new(),
             buffer: None,
             unread: 0..0,
             buffer_bytes: READ_BUFFER_BYTES.start,
@@ -68,16 +71,21 @@ impl<W: Wire> Reader<W> {
             headrace_fabric::socket::tune_local(socket)?;
         }
         self.link.session.get_or_init(|| session.clone());
-        let mut gets = 0;
+        let mut was_full = false;
         loop {
-            gets = if self.unread.is_empty() { 0 } else { gets };
-            if gets == GETS_PER_TURN {
-                gets = 0;
-                yield_to_ring().await;
-            }
-            let Received { frame, sums, payload_len } = self.frame().await?;
+            let Received { frame, sums, payload_len } = match self.turn.pop_front() {
+                Some(received) => received,
+                None => {
+                    if was_full && !self.unread.is_empty() {
+                        yield_to_ring().await;
+                    }
+                    let first = self.frame().await?;
+                    self.look_ahead(&first)?;
+                    was_full = self.turn.len() + 1 == GETS_PER_TURN;
+                    first
+                }
+            };
             let Some((id, request)) = self.link.request_in(frame, payload_len)? else { continue };
-            gets += usize::from(payload_len == 0);
             let way = match request.payload {
                 Payload::Borrowed if lends => Way::Loan,
                 Payload::Borrowed | Payload::Inline => Way::Copy,
@@ -116,14 +124,38 @@ impl<W: Wire> Reader<W> {
 
     async fn frame(&mut self) -> Result<Received> {
         loop {
-            let mut unread = self.buffer.as_ref().map_or(&[][..], |buffer| &buffer[self.unread.clone()]);
-            let received = self.decoder.next(&mut unread)?;
-            self.unread.start = self.unread.end - unread.len();
-            match received {
+            match self.decode()? {
                 Some(received) => return Ok(received),
                 None => self.fill().await?,
             }
         }
+    }
+
+    fn decode(&mut self) -> Result<Option<Received>> {
+        let mut unread = self.buffer.as_ref().map_or(&[][..], |buffer| &buffer[self.unread.clone()]);
+        let received = self.decoder.next(&mut unread)?;
+        self.unread.start = self.unread.end - unread.len();
+        Ok(received)
+    }
+
+    /// Takes the frames that have come with `first`, and has the store ready their keys.
+    fn look_ahead(&mut self, first: &Received) -> Result<()> {
+        while self.turn.len() + 1 < GETS_PER_TURN
+            && self.turn.back().unwrap_or(first).payload_len == 0
+            && let Some(received) = self.decode()?
+        {
+            self.turn.push_back(received);
+        }
+        if !self.turn.is_empty() {
+            let gets = [first].into_iter().chain(&self.turn).filter_map(|received| match &received.frame {
+                Frame::Request { request, .. } if matches!(request.operation, Operation::Get { .. }) => {
+                    Some((request.bucket, request.key.as_str()))
+                }
+                _ => None,
+            });
+            self.link.seat.0.store.prefetch(gets);
+        }
+        Ok(())
     }
 
     async fn receive(&mut self, mut upload: Upload) -> Result<Upload> {
