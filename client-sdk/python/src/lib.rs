@@ -2,6 +2,7 @@
 //!
 //! The package's Python source turns them into the blocking and asyncio classes, files and adapters.
 
+mod admin;
 mod arguments;
 mod bucket;
 mod bytes;
