@@ -39,7 +39,8 @@ pub(super) struct Call {
     writes_head: bool,
     deadline: Instant,
     pub body: Body,
-    /// The part of the target that a node on this host may write to. Only its reply or its goodbye ends that.
+    /// The part of the target that a node on this host may write to. Only its goodbye ends that, or a reply other
+    /// than `TimedOut`.
     pub exposed: Option<Range<usize>>,
     done: Done,
 }

@@ -12,7 +12,7 @@ use headrace_proto::{
 };
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
+    net::{TcpSocket, TcpStream},
     time::timeout,
 };
 use tonic::transport::Channel;
@@ -129,6 +129,21 @@ async fn a_thousand_stalled_clients_shut_nobody_out() {
 
     drop(stalled);
     eventually("their sockets are closed", async || node.open_files() < files_before + 20).await;
+}
+
+/// Its reply fits the node's socket, so the node has nothing left to wait for.
+#[tokio::test]
+async fn a_client_that_never_takes_its_last_reply_is_reset() {
+    let node = Node::start();
+    let raw = Raw::new(&node).await;
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.set_recv_buffer_size(4096).unwrap();
+    let mut stream = socket.connect(node.address(1).parse().unwrap()).await.unwrap();
+    let get = raw.request(0, "kept", Operation::Get { range: 0..u64::MAX, whole: false }, 0);
+    stream.write_all(&[raw.hello().await, get].concat()).await.unwrap();
+    stream.readable().await.unwrap();
+    let files = node.open_files();
+    eventually("its socket is closed", async || node.open_files() < files).await;
 }
 
 /// Speaks to the data port of a node without the SDK.

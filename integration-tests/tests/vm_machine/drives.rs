@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use headrace::Bucket;
+use futures::future::join_all;
+use headrace::{BLOCK_BYTES, Bucket, Client, Kind, Transport};
 use headrace_integration_tests::{
-    Content, KIB, Node, assert_mentions, eventually, expect_last_puts_after_tight_loops,
+    Content, KIB, Node, PATIENCE, assert_fails, assert_mentions, eventually, expect_last_puts_after_tight_loops,
     vm::{Afterwards, DRIVES, shell},
 };
+use headrace_proto::connection::WINDOW;
 
 use crate::{patient_bucket, spec};
 
@@ -108,6 +110,40 @@ async fn a_drive_that_hangs_is_kept_and_the_other_serves_meanwhile() {
     drop(resume);
     waiting.await.unwrap();
     assert_eq!(states(&node).await, ["serving"; 2]);
+}
+
+#[tokio::test]
+async fn reads_that_hang_leave_their_client_the_other_drive_and_never_reach_a_returned_buffer() {
+    for transport in [Transport::Tcp, Transport::Local] {
+        let _mapped = map_drives();
+        let node = spec().drive(MAPPED[0]).drive(MAPPED[1]).start();
+        let [held_up, others] = spread(&node, &patient_bucket(&node).await, 4).await;
+        let (key, content) = held_up.into_iter().max_by_key(|(_, content)| content.len).unwrap();
+        let mut config = node.config();
+        (config.transport, config.flows) = (transport, 1);
+        let bucket = Client::new(config).unwrap().bucket("machine").with_timeout(PATIENCE);
+        expect_all(&bucket, &others).await;
+
+        shell(&format!("{DMSETUP} suspend first"));
+        let resume = Afterwards("DM_DISABLE_UDEV=1 dmsetup resume first");
+        // A whole window of reads, and more than a session's share. Parts bypass the memory tier.
+        let hurried = bucket.with_timeout(Duration::from_secs(3));
+        let mut memory = bucket.client().allocate(WINDOW * 96 * KIB).unwrap();
+        let reads = (0..WINDOW).map(|_| hurried.get_range_into(&key, BLOCK_BYTES as u64, memory.split_to(96 * KIB)));
+        // The client stands still, so that it hears of the deadline from the node first.
+        let pause = async {
+            tokio::time::sleep(Duration::from_secs(2)).await;
+            std::thread::sleep(Duration::from_secs(3));
+        };
+        let (mut buffers, results): (Vec<_>, Vec<_>) = tokio::join!(join_all(reads), pause).0.into_iter().unzip();
+        results.into_iter().for_each(|result| assert_fails(result, Kind::TimedOut, &[]));
+        buffers.iter_mut().for_each(|buffer| buffer.fill(7));
+        expect_all(&bucket, &others).await;
+
+        drop(resume);
+        content.expect_at(&bucket, &key).await;
+        assert!(buffers.iter().all(|buffer| **buffer == [7; 96 * KIB]));
+    }
 }
 
 #[tokio::test]

@@ -58,6 +58,8 @@ pub async fn accept(node: Arc<Node>, Listeners { tcp, local }: Listeners) {
 /// The handshake happens here, so that strangers cannot keep workers busy with signatures.
 async fn start_tcp(node: Arc<Node>, socket: TcpStream, visitor: Arc<Visitor>) -> io::Result<()> {
     let same_host = socket::tune_tcp(&socket)?;
+    // A zero-copy send ends once it is queued, and then only the kernel can tell that the client has stopped reading.
+    rustix::net::sockopt::set_tcp_user_timeout(&socket, session::STALL.as_millis() as u32)?;
     let (socket, tls) = match &node.tls {
         Some(tls) => tls.accept(socket).await.map(TlsStream::into_inner).map(|(socket, tls)| (socket, Some(tls)))?,
         None => (socket, None),

@@ -90,8 +90,13 @@ impl Tier {
         }
         let (waiter, answer) = oneshot::channel();
         let waiters = shard.loading.entry((tag, blocks.clone())).or_default();
+        let is_first = waiters.is_empty();
+        // Behind a drive that hangs, those who gave up would pile up.
+        if waiters.len() == waiters.capacity() {
+            waiters.retain(|waiter| !waiter.is_closed());
+        }
         waiters.push(waiter);
-        Lookup::Loading { answer, is_first: waiters.len() == 1 }
+        Lookup::Loading { answer, is_first }
     }
 
     /// [`Self::look_up`] for a caller that will not wait.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use headrace_proto::{
-    Result,
+    Kind, Result,
     frame::{Decoder, Delivery, Frame, Received, Reply, malformed},
 };
 
@@ -104,7 +104,9 @@ impl Inbox {
             Frame::Goodbye(error) => return Err(Ending::Goodbye(error)),
             _ => return Err(malformed("a node may not send it").into()),
         };
-        let exposed = calls.connection.get_mut(id).map(|call| call.exposed.take().unwrap_or_default());
+        // A node that gives up on a read cannot call its drive off.
+        let has_ended = !result.as_ref().is_err_and(|error| error.kind() == Kind::TimedOut);
+        let exposed = calls.connection.get_mut(id).map(|call| call.exposed.take_if(|_| has_ended).unwrap_or_default());
         let pushed = match (&result, exposed) {
             (Ok(Reply::Found { delivery: Delivery::Pushed(pushed), .. }), Some(exposed)) => {
                 if *pushed as usize > exposed.len() || len < exposed.start {

@@ -9,7 +9,6 @@ use std::{
     convert::Infallible,
     pin::pin,
     rc::Rc,
-    time::Duration,
 };
 
 use headrace::peer::framed::{Framed, from_wire, to_wire, unavailable};
@@ -26,12 +25,10 @@ use tokio::sync::{Notify, oneshot};
 use super::Lifeline;
 use crate::{
     access::Caller,
-    data::session::{Job, Permit, Seat, Served, Session, Upload, Window},
+    data::session::{Job, LINGER, Permit, Seat, Served, Session, Upload, Window},
     telemetry::counts::Transport,
 };
 
-/// How long a client gets to read the goodbye.
-const LINGER: Duration = Duration::from_secs(1);
 /// No request is started while this much of the replies waits for the client to read.
 const UNSENT_BYTES: usize = 256 << 10;
 /// From this size on, a reply follows its WRITE at once. Smaller ones share a message.
@@ -166,6 +163,7 @@ impl Link {
                 self.became_busy.notified().await;
             }
             sleep(HEARTBEAT).await;
+            self.session.clock.tick();
             // Small WRITEs end without an event, and may be all that keeps the window from being idle.
             self.has_work.notify_one();
             yield_now().await;
@@ -232,7 +230,6 @@ impl Link {
     /// READs a write's payload from the client.
     async fn pull(&self, mut upload: Upload, pieces: &[Remote]) -> Result<Upload> {
         let mut rest = Scatter::from(upload.incoming.buffer);
-        let mut whole = rest.split_to(upload.incoming.payload.start);
         let payload = rest.split_to(upload.incoming.payload.len());
 
         let (tag, (sender, filled)) = (self.next_read.replace(self.next_read.get() + 1), oneshot::channel());
@@ -243,7 +240,7 @@ impl Link {
         self.reads.borrow_mut().insert(tag, sender);
         self.has_work.notify_one();
 
-        whole.append(filled.await.map_err(|_| ended())?);
+        let mut whole = filled.await.map_err(|_| ended())?;
         whole.append(rest);
         upload.incoming.buffer = whole.into_buffers().next().expect("the cuts make one buffer again");
         Ok(upload)

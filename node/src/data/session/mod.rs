@@ -1,12 +1,13 @@
 //! One client's requests, whatever the transport. The transport only pulls payload into the memory that
 //! [`Session::reserve`] gives it, and pushes the blocks that [`Session::serve`] returns.
 
+mod clock;
 mod reads;
 mod seat;
 
 use std::{
     cell::Cell,
-    pin::pin,
+    pin::{Pin, pin},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -23,7 +24,8 @@ use headrace_proto::{
 use headrace_store::{Blocks, Change, ChunkState, Incoming};
 use tokio::sync::Semaphore;
 
-pub use self::seat::{Permit, Seat, Window};
+use self::clock::Clock;
+pub use self::seat::{LINGER, Permit, STALL, Seat, Window};
 use crate::{
     access::Caller,
     node::Node,
@@ -43,6 +45,7 @@ pub struct Session {
     miss_share: Arc<Semaphore>,
     /// Where the last read was found, so that a client of the drives does not pay for two looks at each key.
     was_from_memory: Cell<bool>,
+    pub clock: Clock,
 }
 
 /// A request, and when its client stops waiting.
@@ -123,7 +126,7 @@ impl Session {
     pub fn new(node: Arc<Node>, caller: Caller, transport: Transport) -> Self {
         let share = (node.store.transfer_pool().capacity_bytes() / 4).clamp(CHUNK_BYTES, MAX_SHARE_BYTES);
         let [share, miss_share] = [share; 2].map(|bytes| Arc::new(Semaphore::new(bytes)));
-        Self { node, caller, transport, share, miss_share, was_from_memory: false.into() }
+        Self { node, caller, transport, share, miss_share, was_from_memory: false.into(), clock: Clock::default() }
     }
 
     /// A client can keep a view of the pages that it is lent, whatever they hold later. So only the node's own token
@@ -132,8 +135,9 @@ impl Session {
         self.caller == Caller::Root
     }
 
-    /// Fails the requests that still wait for memory, once no reply can reach the client.
+    /// Fails the requests that still wait, once no reply can reach the client.
     pub fn abandon(&self) {
+        self.clock.stop();
         self.share.close();
         self.miss_share.close();
     }
@@ -142,7 +146,7 @@ impl Session {
     pub async fn reserve(&self, job: &Job, sums: Sums, len: usize) -> Result<Upload> {
         // A write that is refused here is never served.
         let count = |error: &Error| counts::request(&self.counted(job, 0), Err(error.kind()));
-        self.take_memory(job, sums, len).await.inspect_err(count)
+        self.in_time(job, pin!(self.take_memory(job, sums, len)), Kind::TimedOut).await.inspect_err(count)
     }
 
     async fn take_memory(&self, job: &Job, sums: Sums, len: usize) -> Result<Upload> {
@@ -165,9 +169,22 @@ impl Session {
         let counted = self.counted(&job, upload.as_ref().map_or(0, |upload| upload.incoming.payload.len()));
         let span = telemetry::Span::serve(|| format!("serve {}", OPERATIONS[counted.operation]), job.request.trace)
             .with("headrace.transport", TRANSPORTS[self.transport as usize]);
-        let served = span.run(pin!(self.carry_out(&job, upload, room))).await;
+        let kind = if job.request.operation.writes_head() { Kind::Unconfirmed } else { Kind::TimedOut };
+        let served = self.in_time(&job, pin!(span.run(pin!(self.carry_out(&job, upload, room)))), kind).await;
         counts::request(&counted, served.as_ref().map(Served::found).map_err(Error::kind));
         served
+    }
+
+    /// A request that waited on for a drive or a replica would keep its part of the window and the share, until the
+    /// client could ask for nothing else. What the store has begun goes on, even a read into the client's pages.
+    async fn in_time<T>(&self, job: &Job, work: Pin<&mut impl Future<Output = Result<T>>>, kind: Kind) -> Result<T> {
+        tokio::select! {
+            biased;
+            result = work => result,
+            () = self.clock.until(|now| now > job.deadline) => {
+                Err(Error::new(kind, "the request waited for a drive, a replica or memory until its deadline"))
+            }
+        }
     }
 
     fn counted(&self, Job { request, arrived, .. }: &Job, received_bytes: usize) -> counts::Request {

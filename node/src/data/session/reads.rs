@@ -1,6 +1,6 @@
 //! A session's gets and chunk reads: from the memory tier, the drive or the origin.
 
-use std::{ops::Range, pin::pin};
+use std::{cell::Cell, ops::Range, pin::pin};
 
 use futures::FutureExt;
 use headrace::telemetry;
@@ -11,7 +11,7 @@ use headrace_proto::{
 };
 use headrace_store::{Blocks, Tier};
 
-use super::{Job, Served, Session, take_share};
+use super::{Job, Permit, Served, Session, take_share};
 use crate::telemetry::counts;
 
 impl Session {
@@ -85,15 +85,7 @@ impl Session {
             node.read_ahead(bucket, chunk);
         }
         if bucket.origin.is_none() || node.store.has_chunk(chunk) {
-            let share = self.take_share(job, len).await?;
-            let span = telemetry::Span::step("store read");
-            let found = match job.target.take() {
-                Some(target) => {
-                    span.run(Box::pin(node.store.read_into(chunk, blocks.clone(), target)).map(|(_, found)| found))
-                        .await?
-                }
-                None => span.run(pin!(node.store.read(chunk, blocks.clone()))).await?,
-            };
+            let (found, share) = self.read_stored(job, chunk, &blocks).await?;
             self.was_from_memory.set(found.as_ref().is_some_and(|blocks| blocks.tier == Tier::Memory));
             if found.is_some() || bucket.origin.is_none() {
                 return Ok(found.map(|blocks| Served::Blocks { head, blocks, share }));
@@ -112,6 +104,32 @@ impl Session {
             Ok(found.map(|blocks| Served::Blocks { head, blocks: Blocks { tier: Tier::Origin, ..blocks }, share }))
         };
         Box::pin(job.within_deadline(bucket, miss)).await
+    }
+
+    /// A read that a drive holds up lends its share to the session's other requests meanwhile.
+    async fn read_stored(
+        &self,
+        job: &Job,
+        chunk: ChunkId<'_>,
+        blocks: &Range<u32>,
+    ) -> Result<(Option<Blocks>, Permit)> {
+        let (store, len) = (&self.node.store, blocks.len() * BLOCK_BYTES);
+        let share = self.take_share(job, len).await?;
+        let read = pin!(async {
+            match job.target.take() {
+                Some(target) => Box::pin(store.read_into(chunk, blocks.clone(), target)).await.1,
+                None => store.read(chunk, blocks.clone()).await,
+            }
+        });
+        let (mut read, ticks) = (pin!(telemetry::Span::step("store read").run(read)), Cell::new(0));
+        // While memory is short, that may be all that it waits for.
+        let is_held_up = |_| ticks.replace(ticks.get() + 1) > 0 && !store.transfer_pool().has_waiters();
+        tokio::select! {
+            biased;
+            found = &mut read => return Ok((found?, share)),
+            () = self.clock.until(is_held_up) => drop(share),
+        }
+        Ok((read.await?, Box::pin(self.take_share(job, len)).await?))
     }
 }
 

@@ -13,8 +13,10 @@ use crate::node::Node;
 /// The most sessions at once, counting connections that have not shown a ticket yet.
 const MAX_SESSIONS: usize = 16_384;
 /// A session that holds memory and moves no byte for this long is reset. Others' need shortens it.
-const STALL: Duration = Duration::from_secs(15);
+pub const STALL: Duration = Duration::from_secs(15);
 const STALL_UNDER_PRESSURE: Duration = Duration::from_secs(2);
+/// How long a client gets to read the goodbye. Closing with its bytes unread would reset the stream under it.
+pub const LINGER: Duration = Duration::from_secs(1);
 
 /// Counts towards the node's sessions until it is dropped.
 pub struct Seat(pub Arc<Node>);

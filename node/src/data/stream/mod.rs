@@ -10,7 +10,7 @@ use std::{
     convert::Infallible,
     rc::Rc,
     sync::Arc,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use bytes::Bytes;
@@ -31,13 +31,10 @@ use self::{
 };
 use super::{
     local::Offer,
-    session::{Permit, Seat, Served, Session, Window},
+    session::{LINGER, Permit, Seat, Served, Session, Window},
     wire::Wire,
 };
 use crate::{lobby::Visitor, node::Node};
-
-/// How long a client gets to read the goodbye. Closing with its bytes unread would reset the stream under it.
-const LINGER: Duration = Duration::from_secs(1);
 
 pub async fn serve<W: Wire>(node: Arc<Node>, wire: W, visitor: Arc<Visitor>) {
     let Ok(seat) = Seat::take(node) else { return };
@@ -217,6 +214,7 @@ impl<W: Wire> Link<W> {
             }
             let before = [self.sending.clone(), self.receiving.clone()];
             sleep(HEARTBEAT).await;
+            self.session.get().inspect(|session| session.clock.tick());
             self.loans.borrow_mut().expire(self.seat.stall_limit());
             for ((now, before), since) in
                 [&self.sending, &self.receiving].into_iter().zip(&before).zip(&mut still_since)
