@@ -14,5 +14,5 @@ mod workers;
 pub use driver::Registered;
 pub use executor::{Task, spawn, yield_now, yield_to_ring};
 pub use lend::{Piece, can_lend, lend};
-pub use ops::{ZeroCopy, read_at, readable, recv, recv_with_file, send, sleep, sync_data, writable, write_at};
+pub use ops::{ZeroCopy, read_at, readable, recv, recv_with_file, send, sleep, writable, write_at};
 pub use workers::{StartError, Workers};

@@ -62,13 +62,6 @@ pub async fn write_at(
     unsafe { Operation::start(entry, buffer) }.await
 }
 
-/// Makes the writes that have completed durable.
-pub async fn sync_data(file: &impl AsFd) -> io::Result<()> {
-    let entry = opcode::Fsync::new(fd(file)).flags(types::FsyncFlags::DATASYNC).build();
-    // SAFETY: the entry names no memory.
-    unsafe { Operation::start(entry, ()) }.await.1.map(drop)
-}
-
 /// Receives into `buffer[range]`. A count of 0 is the end of the stream.
 pub async fn recv(socket: &impl AsFd, mut buffer: Buffer, range: Range<usize>) -> (Buffer, io::Result<usize>) {
     let bytes = &mut buffer[range];

@@ -8,7 +8,7 @@ use std::{
 };
 
 use headrace_fabric::{Buffer, Pool, Region};
-use headrace_ring::{Workers, ZeroCopy, read_at, recv, sleep, spawn, sync_data, write_at, yield_now};
+use headrace_ring::{Workers, ZeroCopy, read_at, recv, sleep, spawn, write_at, yield_now};
 
 fn start() -> (Workers, Pool) {
     let arena = Region::arena(2 << 20, &[]).unwrap();
@@ -37,7 +37,6 @@ async fn fixed_and_plain_io_match_pread_and_pwrite() {
                 assert_eq!(buffer[1..][..count.unwrap()], expected[..expected_len]);
             }
         }
-        sync_data(&ours).await.unwrap();
     };
     workers.run(check).await;
 }
