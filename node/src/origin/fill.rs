@@ -11,7 +11,7 @@ use std::{
 };
 
 use headrace_proto::{BLOCK_BYTES, CHUNK_BYTES, ChunkId, Error, Head, Kind, Result, checksum, grpc::BucketInfo};
-use headrace_store::{Blocks, Incoming, OwnedChunkId};
+use headrace_store::{BlockSums, Blocks, Incoming, OwnedChunkId};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, watch};
 
@@ -162,7 +162,7 @@ impl Node {
             let (buffer, stored) = store.write_and_return(id.id(), &sums, incoming).await;
             let blocks = buffer.map(|buffer| Blocks {
                 data: buffer.freeze().slice(..len),
-                sums: sums.into(),
+                sums: BlockSums::Beside(sums.into()),
                 ..Blocks::default()
             });
             (blocks, stored)

@@ -15,7 +15,7 @@ use crate::index::{ChunkTags, Place};
 use crate::record::{self, PAGE_BYTES};
 use crate::segment::Segment;
 use crate::store::Shared;
-use crate::{Blocks, Io, error};
+use crate::{BlockSums, Blocks, Io, error};
 
 /// Readers that outlive their callers would otherwise pile up behind a drive that hangs.
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
@@ -120,7 +120,7 @@ impl Shared {
             return match result {
                 Ok(()) => {
                     let mut data = buffer.freeze();
-                    let sums = SmallVec::from_slice(&data[plan.sums]);
+                    let sums = BlockSums::within(&data, plan.sums);
                     data.truncate(plan.payload.end);
                     data.advance(plan.payload.start);
                     Ok(Fetched::Blocks(place, Blocks { data, sums, resident, ..Blocks::default() }))
@@ -137,9 +137,8 @@ impl Shared {
     /// Never waits for the pool while it has a share. The drive's other readers would then queue, in order, behind
     /// every stalled client, and not in the pool, which also serves its newest waiters.
     async fn wait_for_memory(&self, drive: &Drive, bytes: usize) -> Result<(Buffer, ReadShare)> {
-        let too_slow = || Error::unavailable(format!("the drive {:?} is too slow now", drive.path));
         loop {
-            let share = drive.load.read_share(bytes, LONGEST_WAIT).await.ok_or_else(too_slow)?;
+            let share = drive.load.read_share(bytes, LONGEST_WAIT).await.ok_or_else(|| drive.too_slow())?;
             if let Some(buffer) = self.transfers.try_lease(bytes) {
                 return Ok((buffer, share));
             }

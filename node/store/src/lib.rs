@@ -6,6 +6,7 @@
 //! the objects that lie in no segment (`empties`).
 
 mod admin;
+mod blocks;
 mod config;
 mod drive;
 mod empties;
@@ -27,9 +28,9 @@ mod store;
 mod tier;
 mod write;
 
+pub use blocks::{BlockSums, Blocks, Tier};
 pub use config::{BucketPolicy, Config, Drives, Faults, Identity, Io, WhenFull};
 pub use index::{Change, ChunkState, HeadWrite};
-pub use read::{Blocks, Tier};
 pub use record::OwnedChunkId;
 pub use scan::{ChunkPage, Holding, Listed, LocalChunk, Position, StoredHead};
 pub use stats::{BucketUsage, DriveState, DriveStats, IoStats, Stats};

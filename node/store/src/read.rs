@@ -3,11 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use headrace_fabric::Buffer;
-use headrace_proto::checksum::{self, SUM_BYTES};
-use headrace_proto::frame::Sums;
-use headrace_proto::{BucketId, ChunkId, Result};
+use headrace_proto::{BucketId, ChunkId, Result, checksum};
 use smallvec::SmallVec;
 
 use crate::fetch::{Fetched, Memory};
@@ -15,44 +12,11 @@ use crate::index::{ChunkTags, Entry, HOT_HEAT, Loss, Place};
 use crate::record::{self, PAGE_BYTES};
 use crate::store::Shared;
 use crate::tier::Lookup;
-use crate::{OwnedChunkId, Store, error};
+use crate::{Blocks, OwnedChunkId, Store, error};
 
 const DIRECT_READS_PER_COPY: u8 = 64;
 /// Below this, the second read that fetches the sums costs more than the copy that it saves.
 const MIN_DIRECT_BYTES: usize = 64 << 10;
-
-/// Where a read found its blocks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Tier {
-    Memory,
-    #[default]
-    Drive,
-    /// For callers that fill the store while they answer.
-    Origin,
-}
-
-/// Consecutive blocks of a chunk, with their checksums.
-#[derive(Clone, Debug, Default)]
-pub struct Blocks {
-    /// Contiguous, in the arena.
-    pub data: Bytes,
-    /// A copy, since those of a small chunk would otherwise cost each get a cache miss in the arena.
-    pub sums: Sums,
-    /// Whether `data` stays in the memory tier for now, so that a client may pull it by address.
-    pub resident: bool,
-    /// How many bytes come before `data`, and went straight to the target of [`Store::read_into`].
-    pub placed: usize,
-    pub tier: Tier,
-}
-
-impl Blocks {
-    /// Some blocks of a whole chunk.
-    pub fn slice(&self, blocks: &Range<usize>) -> Self {
-        let (payload, _) = record::locate(self.data.len(), blocks);
-        let sums = Sums::from_slice(&self.sums[blocks.start * SUM_BYTES..blocks.end * SUM_BYTES]);
-        Self { data: self.data.slice(payload), sums, ..*self }
-    }
-}
 
 /// A chunk as the index had it, and the blocks of it that are wanted.
 struct Found {

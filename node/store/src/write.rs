@@ -15,7 +15,7 @@ use crate::space::{Placement, Request, Source};
 use crate::store::Shared;
 use crate::{Io, OwnedChunkId, Store, error};
 
-/// The memory for one write. The caller fills `buffer[payload]`; the store uses the rest.
+/// The memory for one write. The caller fills `buffer[payload]`, which is its front; the store uses the rest.
 #[derive(Debug)]
 pub struct Incoming {
     pub buffer: Buffer,

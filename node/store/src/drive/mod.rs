@@ -2,6 +2,7 @@
 
 pub mod candidate;
 pub mod device;
+mod errors;
 pub mod load;
 pub mod superblock;
 
@@ -9,22 +10,23 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures::future::join_all;
 use headrace_fabric::Buffer;
-use headrace_proto::DriveId;
+use headrace_proto::{DriveId, Error};
 use rustix::io::Errno;
 
 use self::device::Device;
+use self::errors::Errors;
 use self::load::Load;
 use self::superblock::Layout;
 use crate::record::PAGE_BYTES;
 use crate::stats::IoCounters;
 use crate::{DriveState, Faults, Io};
 
-/// So many failed reads, or writes, in a row take a drive out. Slowness never does.
+/// So many failed reads, or writes, in a row and on different pages take a drive out. Slowness never does.
 pub const ERRORS_TO_FAIL: u32 = 8;
 const STALL_PAUSE: Duration = Duration::from_millis(10);
 
@@ -57,7 +59,7 @@ pub struct Drive {
     pub load: Load,
     state: AtomicU8,
     counters: [IoCounters; 2],
-    errors_in_a_row: [AtomicU32; 2],
+    errors_in_a_row: [Errors; 2],
     faults: Option<Arc<dyn Faults>>,
 }
 
@@ -94,6 +96,10 @@ impl Drive {
         self.device.as_ref().map_or(usize::MAX, |device| device.max_transfer_bytes)
     }
 
+    pub fn too_slow(&self) -> Error {
+        Error::unavailable(format!("the drive {:?} is too slow now", self.path))
+    }
+
     pub fn counters(&self, io: Io) -> &IoCounters {
         &self.counters[io as usize]
     }
@@ -112,7 +118,7 @@ impl Drive {
             parts.into_iter().chain([buffer]).for_each(|part| whole.join(part).expect("the parts are in order"));
             (buffer, result) = (whole, results.into_iter().collect());
         }
-        self.judge(io, &result);
+        self.judge(io, extents, &result);
         (buffer, result)
     }
 
@@ -174,17 +180,17 @@ impl Drive {
         result
     }
 
-    fn judge(&self, io: Io, result: &io::Result<()>) {
+    fn judge(&self, io: Io, extents: &[Extent], result: &io::Result<()>) {
         let errors = &self.errors_in_a_row[io as usize];
         match result {
-            Ok(()) if errors.load(Relaxed) > 0 => errors.store(0, Relaxed),
+            Ok(()) => errors.clear(),
             Err(cause) if is_drive_fault(cause) && self.is_readable() => {
                 tracing::warn!(drive = ?self.path, ?io, %cause, "drive error");
-                if errors.fetch_add(1, Relaxed) + 1 >= ERRORS_TO_FAIL {
+                if errors.add(extents) >= ERRORS_TO_FAIL {
                     self.fail(cause);
                 }
             }
-            _ => {}
+            Err(_) => {}
         }
     }
 

@@ -43,15 +43,19 @@ impl Ledger {
                 self.empty_objects.remove(&bucket);
             }
         }
-        let Some(segment) = segment else { return };
-        add(&mut self.chunks, 1);
-        let footprint = record::footprint(entry.chunk_len(), key_bytes);
-        segment.contents.count(sign, footprint, entry.state, entry.head.expires_ms);
-        if entry.state != ChunkState::Dead {
-            add(&mut usage.bytes, entry.chunk_len());
+        if let Some(segment) = segment {
+            add(&mut self.chunks, 1);
+            let footprint = record::footprint(entry.chunk_len(), key_bytes);
+            segment.contents.count(sign, footprint, entry.state, entry.head.expires_ms);
+            if entry.state != ChunkState::Dead {
+                add(&mut usage.bytes, entry.chunk_len());
+            }
+            if entry.state == ChunkState::Pinned {
+                add(&mut usage.pinned_bytes, footprint);
+            }
         }
-        if entry.state == ChunkState::Pinned {
-            add(&mut usage.pinned_bytes, footprint);
+        if *usage == BucketUsage::default() {
+            self.usage.remove(&bucket);
         }
     }
 

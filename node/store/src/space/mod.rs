@@ -7,7 +7,7 @@ mod state;
 mod victim;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
 use hashbrown::HashMap;
@@ -26,6 +26,10 @@ use crate::{BucketPolicy, DriveStats, Io, WhenFull, error};
 
 /// Pins may take this much of a quota, and together this much of the drives. The rest keeps writes moving.
 pub const PINNED_PERCENT: u64 = 80;
+/// While a writer waits, idle reclaimers look again this often: the reserve may have grown, or another drive may hang.
+const LOOK_AGAIN: Duration = Duration::from_millis(100);
+/// Writers hold memory that reads need too, so they do not wait for a drive that has taken this long over one segment.
+const REFUSED_AFTER: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Space {
@@ -92,6 +96,7 @@ impl Space {
             let bucket = state.buckets.entry(policy.id).or_default();
             (bucket.quota_bytes, bucket.when_full) = (policy.quota_bytes, policy.when_full);
         }
+        state.forget_idle_buckets();
         self.wake_all();
     }
 
@@ -152,12 +157,13 @@ impl Space {
             Lack::Quota if (request.bytes + PAGE_BYTES) as u64 > quota => false,
             Lack::Room if larger_bytes.is_some() => true,
             _ => {
-                let helper = state.making_room(request.bucket, lack, unix_ms());
-                // Even an old demand can be news: the reserve may have grown since the reclaimer found room enough.
-                if helper.is_some_and(|space| space.is_asleep) {
-                    self.changed.notify_all();
+                let mut helpers = state.making_room(request.bucket, lack, unix_ms()).peekable();
+                match helpers.peek().copied() {
+                    Some(first) if helpers.all(|space| space.is_held_up_for(REFUSED_AFTER)) => {
+                        return Err(first.drive.too_slow());
+                    }
+                    first => first.is_some(),
                 }
-                helper.is_some()
             }
         };
         if can_wait {
@@ -183,7 +189,7 @@ impl Space {
         if state.closed {
             return Err(error::closed());
         }
-        if state.buckets.get(&request.bucket).is_some_and(|bucket| bucket.removed) {
+        if state.removed.contains(&request.bucket) {
             return Err(error::bucket_removed());
         }
         let mut opened = false;
@@ -228,12 +234,14 @@ impl Space {
             }
             // A writer may be waiting for a victim that has since been pinned.
             self.room.notify_waiters();
-            state.drive(drive)?.is_asleep = true;
-            self.changed.wait(&mut state);
-            state.drive(drive)?.is_asleep = false;
+            if state.wanted().next().is_some() {
+                self.changed.wait_for(&mut state, LOOK_AGAIN);
+            } else {
+                self.changed.wait(&mut state);
+            }
         };
         let space = state.drive(drive)?;
-        space.reclaiming = Some(segment.clone());
+        space.reclaiming = Some((segment.clone(), Instant::now()));
         for open in &mut space.logs.get_mut(&segment.bucket)?.open {
             open.take_if(|open| open.segment.id() == segment.id());
         }
@@ -261,7 +269,7 @@ impl Space {
     pub fn give_up(&self, segment: &Segment, pause: Option<Duration>) {
         let mut state = self.state.lock();
         // The bucket's removal waits for this segment, and nothing else need ever be freed.
-        let pause = pause.or(state.buckets[&segment.bucket].removed.then_some(Duration::ZERO));
+        let pause = pause.or(state.removed.contains(&segment.bucket).then_some(Duration::ZERO));
         if let Some(space) = state.drive(segment.drive.id) {
             space.reclaiming = None;
             space.stuck.extend(pause.is_none().then(|| segment.id()));
@@ -314,7 +322,7 @@ impl Space {
     pub fn close(&self) {
         let mut state = self.state.lock();
         state.closed = true;
-        for segment in state.drives.iter().filter_map(|space| space.reclaiming.as_ref()) {
+        for (segment, _) in state.drives.iter().filter_map(|space| space.reclaiming.as_ref()) {
             segment.writers.abandon();
             segment.readers.abandon();
         }
@@ -351,26 +359,61 @@ mod tests {
     use crate::drive::superblock::Layout;
     use crate::segment::Stream;
 
-    #[test]
-    fn a_writer_that_waits_again_wakes_a_reclaimer_that_thought_it_was_done() {
+    const REQUEST: Request = Request {
+        bucket: BucketId(1),
+        bytes: 4 << 20,
+        packed: false,
+        stream: Stream::Fresh,
+        source: Source::Writer { avoid: None },
+    };
+
+    fn space_with_one_chunk() -> Arc<Space> {
         let setting = Setting { transfer_pool_bytes: 0, workers: 1, faults: None };
         let drive = Drive::new(DriveId(1), "drive".into(), Layout::for_capacity(128 << 20), None, &setting);
         drive.change_state(DriveState::Missing, DriveState::Serving);
-        let (space, (found, victim)) = (Arc::new(Space::default()), mpsc::channel());
+        let space = Arc::new(Space::default());
         space.add_drive(drive, Vec::new());
-        let source = Source::Writer { avoid: None };
-        let request = Request { bucket: BucketId(1), bytes: 4 << 20, packed: false, stream: Stream::Fresh, source };
-        space.place_now(request).unwrap();
-        space.state.lock().set_wanted(&request, Some(Lack::Room));
+        space.place_now(REQUEST).unwrap();
+        space
+    }
 
-        let reclaimer = space.clone();
+    fn use_up_room(space: &Space) {
+        let drive = &mut space.state.lock().drives[0];
+        drive.reserve_for(drive.free.len());
+    }
+
+    #[test]
+    fn a_writer_that_waits_again_gets_help_from_a_reclaimer_that_thought_it_was_done() {
+        let (space, (found, victim)) = (space_with_one_chunk(), mpsc::channel());
+        space.state.lock().set_wanted(&REQUEST, Some(Lack::Room));
+        let (reclaimer, has_looked) = (space.clone(), space.room.notified());
         std::thread::spawn(move || found.send(reclaimer.next_victim(DriveId(1)).is_some()));
-        while !space.state.lock().drives[0].is_asleep {
-            std::thread::yield_now();
-        }
-        let free_units = space.state.lock().drives[0].free.len();
-        space.state.lock().drives[0].reserve_for(free_units);
-        assert!(space.place_or_demand(&request).unwrap().is_none());
+        futures::executor::block_on(has_looked);
+
+        use_up_room(&space);
+        assert!(space.place_or_demand(&REQUEST).unwrap().is_none());
         assert_eq!(victim.recv_timeout(Duration::from_secs(60)), Ok(true));
+    }
+
+    #[test]
+    fn a_writer_does_not_wait_for_ever_for_a_reclaimer() {
+        let space = space_with_one_chunk();
+        use_up_room(&space);
+        space.next_victim(DriveId(1)).unwrap();
+        assert!(space.place_or_demand(&REQUEST).unwrap().is_none());
+        space.state.lock().drives[0].reclaiming.as_mut().unwrap().1 -= REFUSED_AFTER;
+        assert!(space.place_or_demand(&REQUEST).is_err_and(|error| error.message().contains("too slow")));
+    }
+
+    #[test]
+    fn buckets_that_came_and_went_are_forgotten() {
+        let space = space_with_one_chunk();
+        for id in (2..100).map(BucketId) {
+            space.set_policies(&[BucketPolicy { id, quota_bytes: Some(1), when_full: WhenFull::Keep }]);
+            space.remove_bucket(id, || Ok(())).unwrap();
+        }
+        space.set_policies(&[]);
+        assert_eq!(space.used_bytes(), [(REQUEST.bucket, REQUEST.bytes as u64)]);
+        assert!(space.place_now(Request { bucket: BucketId(2), ..REQUEST }).is_err());
     }
 }

@@ -27,7 +27,7 @@ impl Space {
 
     /// Refuses the bucket's writes from now on, and blocks until its segments are free.
     pub fn remove_bucket(&self, id: BucketId, is_healthy: impl Fn() -> Result<()>) -> Result<()> {
-        self.state.lock().buckets.entry(id).or_default().removed = true;
+        self.state.lock().removed.insert(id);
         self.retry_stuck();
         self.wait(is_healthy, |state| state.drives.iter().all(|space| !space.logs.contains_key(&id)))
     }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use hashbrown::{HashMap, HashSet};
 use headrace_proto::{BucketId, DriveId};
@@ -24,6 +25,8 @@ const RESERVE_SLACK_UNITS: usize = 3;
 pub struct State {
     pub drives: Vec<DriveSpace>,
     pub buckets: HashMap<BucketId, BucketSpace>,
+    /// Apart from `buckets`, which every write looks through.
+    pub removed: HashSet<BucketId>,
     pub last_sequence: u64,
     /// False from the start until the policies or a writer come. Before that a bucket that keeps looks like any other.
     pub may_evict: bool,
@@ -38,9 +41,8 @@ pub struct DriveSpace {
     pub reserve_units: usize,
     /// Bytes written per byte of capacity. The drive that lags gets the next write.
     pub turns: f64,
-    pub reclaiming: Option<Arc<Segment>>,
-    /// Its reclaimer found nothing to do, and waits to be woken.
-    pub is_asleep: bool,
+    /// The segment that its reclaimer is emptying, and since when.
+    pub reclaiming: Option<(Arc<Segment>, Instant)>,
     /// What its reclaimer waits for on the other drives, while draining it.
     pub wanted: Option<(usize, Lack)>,
     /// Segments that could not be emptied, and are left alone until something changes.
@@ -66,7 +68,6 @@ pub struct Open {
 pub struct BucketSpace {
     pub quota_bytes: Option<u64>,
     pub when_full: WhenFull,
-    pub removed: bool,
     /// The lengths of its segments.
     pub used_bytes: u64,
     pub allowance: Allowance,
@@ -128,11 +129,20 @@ impl DriveSpace {
     pub fn new(drive: Arc<Drive>) -> Self {
         let (free, reserve_units) = (drive.layout.units().collect(), SEGMENT_UNITS + RESERVE_SLACK_UNITS);
         let (logs, stuck) = Default::default();
-        Self { drive, free, logs, reserve_units, turns: 0.0, reclaiming: None, is_asleep: false, wanted: None, stuck }
+        Self { drive, free, logs, reserve_units, turns: 0.0, reclaiming: None, wanted: None, stuck }
     }
 
     pub fn is_serving(&self) -> bool {
         self.drive.state() == DriveState::Serving
+    }
+
+    pub fn is_reclaiming(&self, bucket: BucketId) -> bool {
+        self.reclaiming.as_ref().is_some_and(|(segment, _)| segment.bucket == bucket)
+    }
+
+    /// Whether its reclaimer has been at one segment for so long, as it is when the drive hangs.
+    pub fn is_held_up_for(&self, limit: Duration) -> bool {
+        self.reclaiming.as_ref().is_some_and(|(_, since)| since.elapsed() > limit)
     }
 
     pub fn units_for(&self, bytes: usize) -> usize {
@@ -190,10 +200,22 @@ impl State {
         slot.is_some_and(|slot| std::mem::replace(slot, wanted) != wanted)
     }
 
+    pub fn wanted(&self) -> impl Iterator<Item = (usize, Lack)> {
+        self.buckets.values().map(|it| it.wanted).chain(self.drives.iter().map(|it| it.wanted)).flatten()
+    }
+
     /// The most that a writer waits for on the drives.
     pub fn wanted_room(&self) -> usize {
-        let wanted = self.buckets.values().map(|it| it.wanted).chain(self.drives.iter().map(|it| it.wanted)).flatten();
-        wanted.filter(|(_, lack)| *lack == Lack::Room).map(|(bytes, _)| bytes).max().unwrap_or(0)
+        self.wanted().filter(|(_, lack)| *lack == Lack::Room).map(|(bytes, _)| bytes).max().unwrap_or(0)
+    }
+
+    /// Forgets the buckets that have no segment, no waiting writer and no setting.
+    pub fn forget_idle_buckets(&mut self) {
+        self.buckets.retain(|id, bucket| {
+            let has_setting = bucket.quota_bytes.is_some() || bucket.when_full != WhenFull::Evict;
+            let has_writer = Arc::strong_count(&bucket.line) > 1;
+            has_setting || has_writer || self.drives.iter().any(|space| space.logs.contains_key(id))
+        });
     }
 
     /// Gives a record its place, unless that takes the `leave_bytes` that another writer waits for.

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::sync::Arc;
+use std::time::Duration;
 
 use headrace_proto::BucketId;
 
@@ -21,6 +22,9 @@ const SKIP_PINNED_PERCENT: usize = 90;
 
 /// Hot segments stay this many times as long. With a full allowance they then take up to half of a bucket's space.
 const HOT_LIFETIMES: u64 = 4;
+
+/// Once a drive has taken this long over one segment, a quota is kept on the other drives.
+const PASSED_OVER_AFTER: Duration = Duration::from_secs(2);
 
 /// What happens to the live chunks of a segment.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,52 +50,46 @@ impl State {
             DriveState::Draining => return any(Plan::Drain),
             DriveState::Serving => {}
         }
-        let mut logs = space.logs.iter().map(|(id, log)| (*id, &self.buckets[id], log));
-        let for_a_bucket = logs.find_map(|(id, bucket, log)| match bucket.removed {
+        let for_a_bucket = space.logs.iter().find_map(|(&id, log)| match self.removed.contains(&id) {
             true => log.segments.iter().find(|segment| space.may_free(segment)).map(|it| (it, Plan::Discard)),
             false => self.quota_victim(id, now_ms).filter(|(segment, _)| segment.drive.id == space.drive.id),
         });
         for_a_bucket.or_else(|| self.room_victim(space, now_ms))
     }
 
-    /// A drive whose reclaimer can end a writer's lack, if it waits.
-    pub fn making_room(&self, bucket: BucketId, lack: Lack, now_ms: u64) -> Option<&DriveSpace> {
-        match lack {
-            Lack::Quota => self.reclaiming(bucket).next().or_else(|| {
-                let (segment, _) = self.quota_victim(bucket, now_ms)?;
-                self.drives.iter().find(|space| space.drive.id == segment.drive.id)
-            }),
-            Lack::Room => {
-                self.serving_drives().find(|space| space.reclaiming.is_some() || self.victim(space, now_ms).is_some())
-            }
-            Lack::Drive => None,
-        }
+    /// The drives whose reclaimers can end a writer's lack, if it waits.
+    pub fn making_room(&self, bucket: BucketId, lack: Lack, now_ms: u64) -> impl Iterator<Item = &DriveSpace> {
+        let next = (lack == Lack::Quota).then(|| self.quota_victim(bucket, now_ms)).flatten();
+        self.drives.iter().filter(move |space| match lack {
+            Lack::Quota => space.is_reclaiming(bucket) || next.is_some_and(|(it, _)| it.drive.id == space.drive.id),
+            Lack::Room => space.is_serving() && (space.reclaiming.is_some() || self.victim(space, now_ms).is_some()),
+            Lack::Drive => false,
+        })
     }
 
     fn is_short_of_room(&self, space: &DriveSpace) -> bool {
         space.free.len() < space.reserve_units + HEADROOM_UNITS.max(space.units_for(self.wanted_room()))
     }
 
-    /// The drives on which one of the bucket's segments is being emptied.
-    fn reclaiming(&self, bucket: BucketId) -> impl Iterator<Item = &DriveSpace> {
-        self.drives.iter().filter(move |space| space.reclaiming.as_ref().is_some_and(|it| it.bucket == bucket))
-    }
-
     fn quota_victim(&self, id: BucketId, now_ms: u64) -> Choice<'_> {
         let bucket = &self.buckets[&id];
         let keeps = bucket.when_full == WhenFull::Keep;
+        let is_prompt = |space: &DriveSpace| space.is_serving() && !space.is_held_up_for(PASSED_OVER_AFTER);
         // Copies count twice until their segment is freed. A drain takes too long for writers to wait for that.
-        if !bucket.is_short_of_quota() || self.reclaiming(id).any(|space| keeps || space.is_serving()) {
+        let is_under_way = |space: &DriveSpace| space.is_reclaiming(id) && (keeps || is_prompt(space));
+        if !bucket.is_short_of_quota() || self.drives.iter().any(is_under_way) {
             return None;
         }
         let quota = bucket.quota_bytes?;
-        let logs = self.drives.iter().filter_map(|space| Some((space, space.logs.get(&id)?)));
-        let segments = (logs.filter(|(space, _)| space.is_serving()))
-            .flat_map(|(space, log)| log.segments.iter().filter(|segment| space.may_free(segment)));
-        wasteful(segments.clone(), quota, |_| keeps, now_ms).or_else(|| match keeps {
-            // Only a lowered quota takes from a bucket that keeps.
-            true if bucket.used_bytes <= quota + bucket.segment_limit() => None,
-            _ => self.first_to_evict(segments, bucket),
+        [is_prompt, DriveSpace::is_serving].into_iter().find_map(|is_eligible: fn(&DriveSpace) -> bool| {
+            let logs = self.drives.iter().filter_map(|space| Some((space, space.logs.get(&id)?)));
+            let segments = (logs.filter(|(space, _)| is_eligible(space)))
+                .flat_map(|(space, log)| log.segments.iter().filter(|segment| space.may_free(segment)));
+            wasteful(segments.clone(), quota, |_| keeps, now_ms).or_else(|| match keeps {
+                // Only a lowered quota takes from a bucket that keeps.
+                true if bucket.used_bytes <= quota + bucket.segment_limit() => None,
+                _ => self.first_to_evict(segments, bucket),
+            })
         })
     }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures::executor::block_on;
 use futures::future::join_all;
 use headrace_proto::{CHUNK_BYTES, Kind};
-use headrace_store::{Change, ChunkState, DriveState, Faults, HeadWrite, Io};
+use headrace_store::{BucketPolicy, Change, ChunkState, DriveState, Faults, HeadWrite, Io, WhenFull};
 use rustix::io::Errno;
 
 use crate::rig::*;
@@ -152,6 +152,47 @@ fn a_drive_that_hangs_holds_up_only_its_own_transfers_and_is_not_taken_out() {
         eventually("the other drive serves", || others.is_finished());
     });
     assert!(rig.store().stats().drives.iter().all(|drive| drive.state == DriveState::Serving));
+}
+
+#[test]
+fn a_bucket_at_its_quota_takes_writes_while_one_of_its_drives_hangs() {
+    let (rig, switches) = faulty(&[64 * MIB, 64 * MIB]);
+    let policy = BucketPolicy { id: BUCKET, quota_bytes: Some(16 * MIB as u64), when_full: WhenFull::Evict };
+    rig.store().set_buckets(&[policy]);
+    let objects = rig.run(async |client| client.put_many(BUCKET, "old", 12, MIB).await);
+    std::thread::scope(|scope| {
+        let _hang = switches.hang();
+        // No segment is freed under its readers. Reads of parts bypass the memory tier.
+        let reads = async move |client: Client| {
+            join_all(objects.iter().map(|object| client.0.read(object.chunk(0), 1..2))).await;
+        };
+        scope.spawn(|| rig.run(reads));
+        eventually("the reads hang", || switches.hung.load(SeqCst) > 0);
+        // A write that hangs too sends the later ones to the other drive.
+        for number in 0..2 {
+            let rig = &rig;
+            scope.spawn(move || {
+                rig.run(async move |client| client.put_many(BUCKET, &format!("hung{number}"), 1, MIB).await)
+            });
+        }
+        std::thread::sleep(Duration::from_millis(1500));
+
+        let puts = scope.spawn(|| rig.run(async |client| client.put_many(BUCKET, "new", 32, MIB).await));
+        eventually("twice the quota has been put", || puts.is_finished());
+    });
+}
+
+#[test]
+fn one_bad_page_costs_only_the_small_chunks_that_share_it() {
+    let (rig, switches) = faulty(&[32 * MIB]);
+    rig.run(async move |client| {
+        let small = client.put_many(BUCKET, "small", 20, 100).await;
+        let large = client.put_many(BUCKET, "large", 10, 100 * KIB).await;
+        switches.failing_reads.store(true, SeqCst);
+        assert_eq!(client.count_hits(&small).await, 0);
+        switches.failing_reads.store(false, SeqCst);
+        assert_eq!(client.count_hits(&large).await, 10);
+    });
 }
 
 #[test]
