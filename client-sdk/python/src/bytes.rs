@@ -8,6 +8,7 @@ use pyo3::{
     exceptions::PyAttributeError,
     ffi,
     prelude::*,
+    pyclass::CompareOp,
     types::{PyBytes, PyMemoryView, PySlice, PyType},
 };
 
@@ -41,13 +42,22 @@ impl Bytes {
         PyBytes::new(py, self.0.inherited())
     }
 
-    fn __eq__(&self, other: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
+    fn __richcmp__(&self, other: &Bound<'_, PyAny>, operator: CompareOp) -> PyResult<Py<PyAny>> {
         let Ok(export) = PyMemoryView::from(other).and_then(|view| Export::readable(&view)) else {
             return Ok(other.py().NotImplemented());
         };
         // SAFETY: the export keeps the range valid.
         let theirs = unsafe { std::slice::from_raw_parts(export.start().as_ptr(), export.addresses().len()) };
-        (self.0.inherited() == theirs).into_py_any(other.py())
+        operator.matches(self.0.inherited()[..].cmp(theirs)).into_py_any(other.py())
+    }
+
+    // As on `bytes`, these are a sequence's operators. A number's would take `+=` away from a `bytearray`.
+    fn __concat__<'py>(&self, other: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        self.__bytes__(other.py()).add(other)
+    }
+
+    fn __repeat__<'py>(&self, py: Python<'py>, count: isize) -> PyResult<Bound<'py, PyAny>> {
+        self.__bytes__(py).mul(count)
     }
 
     fn __hash__(&self, py: Python<'_>) -> PyResult<isize> {

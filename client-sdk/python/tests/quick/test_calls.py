@@ -153,6 +153,13 @@ def test_results_behave_as_bytes_and_outlive_their_client(bucket, client):
     assert type(pickle.loads(pickle.dumps(text))) is bytes and list(text) == list(b"hello")
     assert memoryview(large).readonly and np.frombuffer(large, np.uint8).min() == ord("x")
     assert len(repr(large)) < 100
+    assert (text + b"!", b"!" + text, text + text, text * 2, 2 * text) == (b"hello!", b"!hello", *[b"hellohello"] * 3)
+    assert sorted([large, b"i", text, b"hell"]) == [b"hell", text, b"i", large] and b"hello" <= text <= b"hello"
+    grown = same = bytearray(b"!")
+    grown += text
+    assert same == b"!hello"
+    with pytest.raises(TypeError):
+        sorted([text, "hello"])
 
 
 def test_administration(node, client):
