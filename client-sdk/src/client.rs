@@ -59,9 +59,14 @@ pub(crate) struct Named {
 
 impl Client {
     /// Checks the settings. Nothing is contacted until the first call.
-    pub fn new(config: Config) -> Result<Self> {
+    pub fn new(mut config: Config) -> Result<Self> {
         if config.flows == 0 || config.timeout.is_zero() {
             return Err(Error::invalid("the timeout and the number of flows must both be above zero"));
+        }
+        if let Some(path) = &mut config.tls_ca {
+            // It is read again for each connection, by when the process may be in another folder.
+            *path = std::path::absolute(&path)
+                .map_err(|error| Error::invalid(format!("cannot read certificates from {path:?}: {error}")))?;
         }
         let seeds = config.seeds()?;
         let credentials = Credentials::new(config.find_token(&seeds))?;

@@ -1,6 +1,12 @@
 //! Where a client connects and how, from code or from `HEADRACE_*` variables.
 
-use std::{fmt, net::IpAddr, path::PathBuf, str::FromStr, time::Duration};
+use std::{
+    fmt, io,
+    net::IpAddr,
+    path::{Path, PathBuf},
+    str::FromStr,
+    time::Duration,
+};
 
 use headrace_proto::{Error, Result};
 use serde::{Deserialize, Serialize};
@@ -8,6 +14,7 @@ use tonic::transport::Uri;
 
 pub const DEFAULT_ENDPOINT: &str = "127.0.0.1:7400";
 const DEFAULT_PORT: u16 = 7400;
+const BYTE_ORDER_MARK: char = '\u{feff}';
 
 /// A client's settings. Start from [`Config::from_env`] or [`Config::default`] and change fields.
 #[derive(Clone, Serialize, Deserialize)]
@@ -144,9 +151,9 @@ impl Config {
     pub(crate) fn find_token(&self, seeds: &[Address]) -> Option<String> {
         // Every seed is sent the token, and a saved one is for one node alone.
         let is_for_all = |path: &PathBuf| seeds.iter().all(|seed| seed.saved_token_path().as_ref() == Some(path));
-        let saved = || std::fs::read_to_string(seeds[0].saved_token_path().filter(is_for_all)?).ok();
+        let saved = || read_text(&seeds[0].saved_token_path().filter(is_for_all)?).ok();
         let token = self.token.clone().or_else(saved)?;
-        Some(token.trim().to_owned())
+        Some(trimmed(&token).to_owned())
     }
 }
 
@@ -159,6 +166,17 @@ impl fmt::Debug for Config {
     }
 }
 
+/// A file as editors and shells save it: UTF-8 or, with a byte-order mark, UTF-16. Files that were joined have marks
+/// in the middle too.
+pub fn read_text(path: &Path) -> io::Result<String> {
+    Ok(encoding_rs::UTF_8.decode(&std::fs::read(path)?).0.replace(BYTE_ORDER_MARK, ""))
+}
+
+/// A value without what the file that it came from has put around it.
+pub fn trimmed(value: &str) -> &str {
+    value.trim_matches(|c: char| c.is_whitespace() || c == BYTE_ORDER_MARK)
+}
+
 pub(crate) fn variable<T: FromStr<Err: fmt::Display>>(name: &str) -> Result<Option<T>> {
     parse_variable(name, str::parse)
 }
@@ -166,7 +184,7 @@ pub(crate) fn variable<T: FromStr<Err: fmt::Display>>(name: &str) -> Result<Opti
 fn parse_variable<T, E: fmt::Display>(name: &str, parse: impl Fn(&str) -> Result<T, E>) -> Result<Option<T>> {
     let value = std::env::var_os(name).unwrap_or_default();
     let value = value.to_string_lossy();
-    let set = Some(value.trim()).filter(|value| !value.is_empty());
+    let set = Some(trimmed(&value)).filter(|value| !value.is_empty());
     set.map(|value| parse(value).map_err(|error| Error::invalid(format!("{name}={value:?}: {error}")))).transpose()
 }
 

@@ -16,9 +16,14 @@ use rustls::{
         verify_server_cert_signed_by_trust_anchor, verify_server_name,
     },
     crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs},
-    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+    pki_types::{
+        CertificateDer, PrivateKeyDer, ServerName, UnixTime,
+        pem::{self, PemObject},
+    },
     server::ParsedCertificate,
 };
+
+use crate::config::read_text;
 
 /// AES-128 comes first because it is the fastest cipher on server CPUs. AWS-LC runs it with AVX-512, twice as fast as ring.
 pub fn provider() -> Arc<CryptoProvider> {
@@ -27,9 +32,14 @@ pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(CryptoProvider { cipher_suites, ..aws_lc_rs::default_provider() })
 }
 
+/// rustls's own file readers skip a section that follows a byte-order mark.
+fn read_pem<T>(path: &Path, parse: impl Fn(&[u8]) -> Result<T, pem::Error>) -> Result<T, pem::Error> {
+    parse(read_text(path).map_err(pem::Error::Io)?.as_bytes())
+}
+
 /// Every certificate in a PEM file, of which there is at least one.
 pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let read: Result<Vec<_>, _> = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
+    let read: Result<Vec<_>, _> = read_pem(path, |pem| CertificateDer::pem_slice_iter(pem).collect());
     let read = read.map_err(|error| Error::invalid(format!("cannot read certificates from {path:?}: {error}")))?;
     Some(read)
         .filter(|read| !read.is_empty())
@@ -38,7 +48,7 @@ pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 
 /// Serves `chain`, which was read from `cert`, with the private key in `key`.
 pub fn server_config(chain: Vec<CertificateDer<'static>>, cert: &Path, key: &Path) -> Result<ServerConfig> {
-    let secret = PrivateKeyDer::from_pem_file(key).map_err(|error| {
+    let secret = read_pem(key, PrivateKeyDer::from_pem_slice).map_err(|error| {
         Error::invalid(format!("cannot read a private key from {key:?} ({error}); name an unencrypted PEM key"))
     })?;
     ServerConfig::builder_with_provider(provider())

@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     ops::Range,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex, MutexGuard},
 };
 
@@ -48,7 +48,9 @@ impl Client {
     }
 
     fn with_config(config: Config) -> PyResult<Self> {
-        let engine = ProcessLocal::new(Arc::new(Engine::new(config.clone()).map_err(raise)?));
+        let engine = ProcessLocal::new(Arc::new(Engine::new(config).map_err(raise)?));
+        // Other processes get the settings as the SDK has resolved them.
+        let config = engine.inherited().client.config().clone();
         Ok(Self { config, open: Mutex::new(Some(Open { engine, registered: HashMap::new() })) })
     }
 
@@ -96,6 +98,11 @@ impl Client {
     #[getter]
     fn endpoint(&self) -> &str {
         &self.config.endpoint
+    }
+
+    #[getter]
+    fn tls_ca(&self) -> Option<&Path> {
+        self.config.tls_ca.as_deref()
     }
 
     fn close(&self, py: Python<'_>) {
