@@ -5,6 +5,8 @@ from __future__ import annotations
 import io
 import operator
 import os
+import sys
+import traceback
 import warnings
 from collections import deque
 from typing import TYPE_CHECKING, Any
@@ -138,13 +140,15 @@ class Reader(io.BufferedReader):
 
 
 class Writer(io.BufferedIOBase):
-    """A new object of any size, which `close` stores atomically. An exception in its `with` block abandons it."""
+    """A new object of any size, which `close` stores atomically. An exception before that abandons it."""
 
     _native: _native.Writer | None = None
 
     def __init__(self, bucket: BaseBucket, key: str, mode: str, ttl: Time | None) -> None:
         self.name, self.mode = key, mode
         self._position, self._process = 0, os.getpid()
+        # An exception that is already being handled says nothing about this file.
+        self._harmless = sys.exception()
         if mode == "xb" and bucket._native.exists(key).wait():
             raise self._taken()
         self._native = bucket._native.writer(key, mode == "xb", ttl).wait()
@@ -163,7 +167,7 @@ class Writer(io.BufferedIOBase):
         return length
 
     def close(self) -> None:
-        super().close()
+        self._end_writing()
         self.commit()
 
     def commit(self) -> None:
@@ -179,6 +183,7 @@ class Writer(io.BufferedIOBase):
 
     def __exit__(self, exception_type: type[BaseException] | None, *_: object) -> None:
         if exception_type is None:
+            self._harmless = sys.exception()
             self.close()
         else:
             self.discard()
@@ -187,6 +192,23 @@ class Writer(io.BufferedIOBase):
         # Closing here, as other files do, could store half an object.
         if self._native is not None and self._process == os.getpid():
             warnings.warn(f"{self.name!r} was not stored, because its file was never closed", RuntimeWarning, 2)
+
+    def _end_writing(self) -> None:
+        """Wrappers such as `TextIOWrapper` and `fsspec.open` close their file even if their block has failed."""
+        failure = sys.exception()
+        is_cut_short = not self.closed and self._native is not None and failure is not self._harmless
+        super().close()
+        if failure is None or not is_cut_short:
+            return
+        self._native = None
+        message = f"{self.name!r} was not stored, because its file was closed during {type(failure).__name__}"
+        if any(frame.f_code.co_name in ("__exit__", "__del__") for frame, _ in traceback.walk_stack(None)):
+            # Raising would keep `fsspec.open_files` from closing its other files, which are stored when dropped.
+            warnings.warn(message, RuntimeWarning, 3)
+            return
+        # This changes nothing for an exception on its way up, and tells an `except` block that it has stored nothing.
+        failure.add_note(message)
+        raise failure
 
     def _taken(self) -> AlreadyExistsError:
         return AlreadyExistsError(f"the key {self.name!r} is taken; open it with 'wb' to replace it")

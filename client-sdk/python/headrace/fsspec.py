@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
+import io
 import mmap
 import os
 import shutil
+import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
 from fsspec import AbstractFileSystem
-from fsspec.core import has_magic
+from fsspec.callbacks import NoOpCallback
+from fsspec.compression import compr
+from fsspec.core import get_compression, has_magic
+from fsspec.implementations.local import make_path_posix
 
 from . import (
     AlreadyExistsError,
@@ -24,6 +30,7 @@ from . import (
     GoneError,
     Head,
     InvalidError,
+    NoSuchBucketError,
     OutOfRangeError,
     Reader,
     Writer,
@@ -57,21 +64,55 @@ _scratch = _Scratch()
 
 
 class _Writer(Writer):
-    """A file that is stored when it is dropped, because fsspec's compressors never close the file under them."""
+    """A file that is stored when it is dropped, as fsspec's own are."""
 
     def __del__(self) -> None:
-        if self._process == os.getpid():
+        # A wrapper that could not be made, as with an unknown encoding, drops its file unwritten.
+        if self._process == os.getpid() and self.tell():
             self.close()
+        super().__del__()
 
 
 class _TransactionWriter(Writer):
     """A file that fsspec commits or discards when its transaction ends."""
 
     def close(self) -> None:
-        super(Writer, self).close()
+        self._end_writing()
 
 
-class _CopyPlan:
+class _Compressor(io.BufferedIOBase):
+    """Closes the file under a compressor, which fsspec's do not, so that a failure to store it is raised."""
+
+    def __init__(self, compressor: Any, file: Writer) -> None:
+        self._compressor, self._file = compressor, file
+        self.name, self.mode = file.name, file.mode
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any, /) -> int:
+        return int(self._compressor.write(data))
+
+    def seekable(self) -> bool:
+        return bool(self._compressor.seekable())
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        return int(self._compressor.seek(offset, whence))
+
+    def tell(self) -> int:
+        return int(self._compressor.tell())
+
+    def close(self) -> None:
+        super().close()
+        try:
+            self._compressor.close()
+        except BaseException:
+            self._file.discard()
+            raise
+        self._file.close()
+
+
+class _Plan:
     """Runs fsspec's rules for which file is copied where, without copying."""
 
     def __init__(self, system: HeadraceFileSystem) -> None:
@@ -81,8 +122,13 @@ class _CopyPlan:
     def cp_file(self, source: str, target: str) -> None:
         self._pairs.append((self._strip(source), self._strip(target)))
 
-    def of(self, source: Any, target: Any, recursive: bool, maxdepth: int | None) -> list[tuple[str, str]]:
-        AbstractFileSystem.copy(self, source, target, recursive, maxdepth)
+    def get_file(self, source: str, target: str, **_: Any) -> None:
+        self._pairs.append((source, target))
+
+    def of(
+        self, rules: Callable[..., None], source: Any, target: Any, recursive: bool, maxdepth: int | None
+    ) -> list[tuple[str, str]]:
+        rules(self, source, target, recursive, maxdepth=maxdepth)
         return self._pairs
 
 
@@ -97,6 +143,13 @@ class HeadraceFileSystem(AbstractFileSystem):
         self._bucket = functools.lru_cache(self.client.bucket)
         # Whether the last `cat` of many files had any that were worth asking for without their sizes.
         self._expects_small = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        make, (kind, arguments, options) = super().__reduce__()
+        # The other process may be in another folder.
+        if tls_ca := self.client._native.tls_ca:
+            options = options | {"tls_ca": os.fspath(tls_ca)}
+        return make, (kind, arguments, options)
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
@@ -218,14 +271,59 @@ class HeadraceFileSystem(AbstractFileSystem):
         for bucket, paths in self._by_bucket(values).items():
             bucket.put_many((key, values[each]) for key, each in paths.items())
 
-    def cp_file(self, path1: str, path2: str, autocommit: bool = False, **_: Any) -> None:
-        at_once = autocommit or not self._intrans
-        try:
-            with self.open(path1, "rb") as source, self.open(path2, "wb", autocommit=at_once) as target:
-                shutil.copyfileobj(source, target, CHUNK_BYTES)
-        except IsADirectoryError:
-            if not self.isdir(path1):
-                raise
+    def get(
+        self,
+        rpath: Any,
+        lpath: Any,
+        recursive: bool = False,
+        callback: Any = None,
+        maxdepth: int | None = None,
+        **options: Any,
+    ) -> None:
+        pairs = _Plan(self).of(AbstractFileSystem.get, rpath, lpath, recursive, maxdepth)
+        if isinstance(lpath, str):
+            folder = make_path_posix(lpath).rstrip("/")
+            for source, target in pairs:
+                if ".." in target.removeprefix(folder).split("/"):
+                    raise InvalidError(f"{source!r} cannot be a path inside {lpath!r}; fetch it with get_file")
+        sources, targets = [source for source, _ in pairs], [target for _, target in pairs]
+        super().get(sources, targets, callback=callback or NoOpCallback(), **options)
+
+    def get_file(self, rpath: str, lpath: Any = None, *arguments: Any, **options: Any) -> None:
+        """A local file appears, or is replaced, only once all of the object has arrived."""
+        if options.get("outfile") is not None or not _is_replaceable(lpath) or self.isdir(rpath):
+            super().get_file(rpath, lpath, *arguments, **options)
+            return
+        target = os.path.realpath(lpath)
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        # In a folder, because a temporary file would not get the usual permissions.
+        with tempfile.TemporaryDirectory(prefix=".headrace-", dir=os.path.dirname(target)) as folder:
+            staged = os.path.join(folder, "part")
+            super().get_file(rpath, staged, *arguments, **options)
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(target, staged)
+            os.replace(staged, target)
+
+    def cp_file(self, path1: str, path2: str, **_: Any) -> None:
+        self._copy(path1, path2, "wb", autocommit=not self._intrans)
+
+    def copy(
+        self,
+        path1: Any,
+        path2: Any,
+        recursive: bool = False,
+        maxdepth: int | None = None,
+        on_error: str | None = None,
+        **_: Any,
+    ) -> None:
+        """Like fsspec's, this may pass over a source that has gone, but never over a missing bucket."""
+        skips_misses = recursive if on_error is None else on_error != "raise"
+        for source, target in _Plan(self).of(AbstractFileSystem.copy, path1, path2, recursive, maxdepth):
+            try:
+                self.cp_file(source, target)
+            except FileNotFoundError as error:
+                if isinstance(error, NoSuchBucketError) or not skips_misses:
+                    raise
 
     def mv(self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **options: Any) -> None:
         """Removes only what it has stored elsewhere. Like a removal, it takes effect at once in a transaction."""
@@ -233,13 +331,21 @@ class HeadraceFileSystem(AbstractFileSystem):
             return
         if not recursive and isinstance(path1, str) and self.isdir(path1):
             raise self._not_a_file(path1)
-        pairs = _CopyPlan(self).of(path1, path2, recursive, maxdepth)
+        pairs = _Plan(self).of(AbstractFileSystem.copy, path1, path2, recursive, maxdepth)
         targets = {target for source, target in pairs if source != target}
         if clash := list(filter(self.isfile, targets.intersection(source for source, _ in pairs))):
             raise InvalidError(f"this move would overwrite {min(clash)!r}, which it also moves")
-        moved = [(source, target) for source, target in pairs if source != target]
+        moved = [(source, target) for source, target in dict.fromkeys(pairs) if source != target]
+        sources_of = defaultdict(list)
         for source, target in moved:
-            self.cp_file(source, target, autocommit=True)
+            sources_of[target].append(source)
+        for target, sources in sources_of.items():
+            if len(sources) > 1 and len(files := list(filter(self.isfile, sources))) > 1:
+                raise InvalidError(f"this move would store both {files[0]!r} and {files[1]!r} as {target!r}")
+        # An immutable bucket keeps what it has, which only an exclusive write reports.
+        modes = {bucket.name: "xb" if bucket.info()["immutable"] else "wb" for bucket in self._by_bucket(sources_of)}
+        for source, target in moved:
+            self._copy(source, target, modes[target.partition("/")[0]], autocommit=True)
         self._delete([source for source, _ in moved])
 
     def rm_file(self, path: str) -> None:
@@ -270,6 +376,21 @@ class HeadraceFileSystem(AbstractFileSystem):
         if not key:
             self.client.remove_bucket(bucket.name)
 
+    def open(
+        self,
+        path: str,
+        mode: str = "rb",
+        block_size: int | None = None,
+        cache_options: Any = None,
+        compression: str | None = None,
+        **options: Any,
+    ) -> Any:
+        # For text, fsspec comes back here with a binary mode.
+        if mode not in ("wb", "xb") or not (codec := get_compression(self._strip_protocol(path), compression)):
+            return super().open(path, mode, block_size, cache_options, compression, **options)
+        file = super().open(path, mode, **options)
+        return _Compressor(compr[codec](file, mode=mode[0]), file)
+
     def _open(self, path: str, mode: str = "rb", autocommit: bool = True, **options: Any) -> Reader | Writer:
         bucket, key = self._split(path)
         if mode not in ("rb", "wb", "xb"):
@@ -279,6 +400,14 @@ class HeadraceFileSystem(AbstractFileSystem):
         if key and (head := bucket.stat(key)):
             return Reader(bucket, key, head)
         raise self._not_a_file(path)
+
+    def _copy(self, path1: str, path2: str, mode: str, autocommit: bool) -> None:
+        try:
+            with self.open(path1, "rb") as source, self.open(path2, mode, autocommit=autocommit) as target:
+                shutil.copyfileobj(source, target, CHUNK_BYTES)
+        except IsADirectoryError:
+            if not self.isdir(path1):
+                raise
 
     def _split(self, path: str) -> tuple[Bucket, str]:
         name, _, key = self._strip_protocol(path).partition("/")
@@ -352,6 +481,15 @@ def _is_folder(bucket: Bucket, key: str) -> bool:
     except InvalidError:
         # A plain web server cannot be listed, so it has no folders.
         return False
+
+
+def _is_replaceable(local: Any) -> bool:
+    """Open files, pipes, devices and inherited descriptors must be written to instead."""
+    if not isinstance(local, str | os.PathLike) or os.path.abspath(local).startswith(
+        ("/dev/std", "/dev/fd/", "/proc/")
+    ):
+        return False
+    return os.path.isfile(local) or not os.path.exists(local)
 
 
 def _get_small(bucket: Bucket, key: str, offset: int, end: int | None) -> bytes | None:

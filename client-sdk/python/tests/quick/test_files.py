@@ -73,6 +73,22 @@ def test_an_unfinished_writer_stores_nothing(bucket):
     assert bucket.get("key") == b"old"
 
 
+def test_a_close_during_an_exception_stores_or_raises(bucket):
+    cut_short, whole, committed = (bucket.open(key, "wb") for key in ("cut short", "whole", "committed"))
+    try:
+        raise KeyError
+    except KeyError:
+        with pytest.raises(KeyError, match="not stored"):
+            cut_short.close()
+        with whole:
+            whole.write(b"data")
+        committed.commit()
+        committed.close()
+        with io.TextIOWrapper(bucket.open("report", "wb")) as report:
+            report.write("failed")
+    assert bucket.get_many(["cut short", "whole", "committed", "report"]) == [None, b"data", b"", b"failed"]
+
+
 def test_only_one_exclusive_writer_wins(bucket):
     first, second = bucket.open("key", "xb"), bucket.open("key", "xb")
     first.write(b"first")

@@ -1,3 +1,6 @@
+import gc
+import gzip
+import os
 import pickle
 import random
 import threading
@@ -7,6 +10,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import fsspec
 import pytest
 from fsspec.tests import abstract
+
+import headrace
 
 MIB = 1 << 20
 
@@ -130,3 +135,114 @@ def test_urls_text_compression_and_pickling(node, fs, bucket):
 def test_a_failure_is_not_a_miss(node, bucket):
     with pytest.raises(PermissionError):
         fsspec.filesystem("headrace", **node.options | {"token": "wrong"}).exists(f"{bucket.name}/key")
+
+
+@pytest.mark.filterwarnings("ignore:.*was not stored")
+@pytest.mark.parametrize("compression", [None, "gzip", "zip"])
+@pytest.mark.parametrize(("mode", "half"), [("wb", b"half"), ("w", "half")])
+def test_a_failed_block_stores_nothing(node, fs, bucket, mode, half, compression):
+    bucket.put("key", b"old")
+    url, options = f"headrace://{bucket.name}/key", {"mode": mode, "compression": compression}
+
+    def fail_in(opened):
+        with pytest.raises(KeyError), opened as files:
+            for file in files if isinstance(files, list) else [files]:
+                file.write(half)
+            raise KeyError
+
+    fail_in(fs.open(url, **options))
+    fail_in(fsspec.open(url, **options, **node.options))
+    fail_in(fsspec.open_files([url, f"{url}-2"], **options, **node.options))
+    with fs.transaction:
+        fail_in(fs.open(url, **options))
+    gc.collect()
+    assert bucket.get_many(["key", "key-2"]) == [b"old", None]
+
+
+@pytest.mark.filterwarnings("ignore:.*was not stored")
+@pytest.mark.parametrize("options", [{"encoding": "typo"}, {"compression": "typo"}])
+def test_a_failed_open_stores_nothing(fs, bucket, options):
+    bucket.put("key", b"old")
+    with pytest.raises((LookupError, ValueError)):
+        fs.open(f"{bucket.name}/key", "w", **options)
+    gc.collect()
+    assert bucket.get("key") == b"old"
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_a_written_file_is_stored_when_dropped(fs, bucket, compression):
+    fs.open(f"{bucket.name}/key", "wb", compression=compression).write(b"data")
+    assert fs.open(f"{bucket.name}/key", compression=compression).read() == b"data"
+
+
+@pytest.mark.parametrize(("mode", "data"), [("xb", b"data"), ("x", "data")])
+def test_closing_a_compressed_file_stores_it_or_raises(fs, bucket, mode, data):
+    first, second = (fs.open(f"{bucket.name}/key", mode, compression="gzip") for _ in range(2))
+    with first:
+        first.write(data)
+    assert gzip.decompress(bucket.get("key")) == b"data"
+    with pytest.raises(FileExistsError), second:
+        second.write(data)
+
+
+def test_a_copy_passes_over_a_missing_source_but_not_a_missing_bucket(fs, bucket):
+    bucket.put("folder/file", b"data")
+    with pytest.raises(headrace.NoSuchBucketError):
+        fs.cp(f"{bucket.name}/folder", "no-such-bucket/folder", recursive=True)
+    sources, targets = ([f"{bucket.name}/{key}" for key in keys] for keys in (["absent", "folder/file"], "ab"))
+    with pytest.raises(FileNotFoundError):
+        fs.cp(sources, targets)
+    fs.cp(sources, targets, recursive=True)
+    assert bucket.get_many(["a", "b"]) == [None, b"data"]
+
+
+def test_a_move_keeps_what_it_cannot_store(node, fs, bucket):
+    files = {f"{bucket.name}/a/file": b"a", f"{bucket.name}/b/file": b"b"}
+    fs.pipe(files)
+    with pytest.raises(ValueError, match="both"):
+        fs.mv(list(files), f"{bucket.name}/c/")
+    immutable = node.new_bucket(immutable=True)
+    fs.pipe(f"{immutable}/taken", b"other")
+    with pytest.raises(FileExistsError):
+        fs.mv(f"{bucket.name}/a/file", f"{immutable}/taken")
+    assert fs.cat(bucket.name, recursive=True) == files
+    fs.mv(f"{bucket.name}/a", f"{immutable}/free", recursive=True)
+    assert fs.cat(f"{immutable}/free/file") == b"a" and not bucket.exists("a/file")
+
+
+def test_a_get_replaces_a_local_file_whole_or_not_at_all(fs, bucket, tmp_path):
+    class Interrupting(fsspec.Callback):
+        def relative_update(self, inc=1):
+            raise KeyboardInterrupt
+
+    bucket.put("key", bytes(9 * MIB))
+    path, file, link = f"{bucket.name}/key", tmp_path / "file", tmp_path / "link"
+    file.write_bytes(b"old")
+    file.chmod(0o640)
+    link.symlink_to(file)
+    for target in (file, tmp_path / "new"):
+        with pytest.raises(KeyboardInterrupt):
+            fs.get_file(path, target, callback=Interrupting())
+    assert file.read_bytes() == b"old" and sorted(tmp_path.iterdir()) == [file, link]
+    fs.get(path, str(link))
+    assert (file.stat().st_size, file.stat().st_mode & 0o777, link.is_symlink()) == (9 * MIB, 0o640, True)
+
+
+def test_a_get_writes_into_a_pipe(fs, bucket, tmp_path):
+    bucket.put("key", b"data")
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        fs.get(f"{bucket.name}/key", str(pipe))
+        assert reader.read() == b"data"
+
+
+def test_a_get_stays_in_its_folder(fs, bucket, tmp_path, monkeypatch):
+    # Only the newest fsspec checks this itself.
+    monkeypatch.setattr("fsspec.spec.check_contained", lambda *_: None, raising=False)
+    bucket.put_many({"folder/../../outside": b"data", "folder/file": b"data", "plain/file": b"data"})
+    with pytest.raises(ValueError, match="inside"):
+        fs.get(f"{bucket.name}/folder", str(tmp_path / "a/b"), recursive=True)
+    assert list(tmp_path.iterdir()) == []
+    (tmp_path / "a").mkdir()
+    fs.get(f"{bucket.name}/plain", str(tmp_path / "a/../b"), recursive=True)
+    assert (tmp_path / "b/file").read_bytes() == b"data"
