@@ -11,7 +11,12 @@ pub struct Interrupted(SignalKind);
 impl Interrupted {
     /// Dies of the signal, which is how a shell knows to stop its loop or script too.
     pub fn end_process(&self) {
-        let _ = signal_hook::low_level::emulate_default_handler(self.0.as_raw_value());
+        let signal = self.0.as_raw_value();
+        // A container's first process cannot die of its own signal, and signal-hook would then abort.
+        if std::process::id() == 1 {
+            std::process::exit(128 + signal);
+        }
+        let _ = signal_hook::low_level::emulate_default_handler(signal);
     }
 }
 

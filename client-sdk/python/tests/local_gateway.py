@@ -20,10 +20,10 @@ def keys_of(node, token=None):
 
 
 @contextlib.contextmanager
-def serving(node, *flags, token=None):
+def serving(node, *flags, token=None, under=()):
     # With the usual limit on open files, which it must raise by itself.
     words = ["prlimit", "--nofile=1024:", *command(node, "s3-gateway", "--listen", "127.0.0.1:0", *flags, token=token)]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen([*under, *words], stdout=subprocess.PIPE, text=True) as process:
         try:
             process.address = process.stdout.readline().removeprefix("listening on ").strip()
             assert process.address, "the gateway did not start"

@@ -1,8 +1,8 @@
-//! The memory that all downloads share, and taking it back from clients that have stopped reading.
+//! The memory that all downloads share, and taking it back from those that have stalled.
 
 use std::{
     io::{self, IoSlice},
-    pin::Pin,
+    pin::{Pin, pin},
     sync::Arc,
     task::{Context, Poll, ready},
     time::Duration,
@@ -13,13 +13,14 @@ use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
     sync::{OwnedSemaphorePermit, Semaphore},
-    time::{Sleep, sleep},
+    time::{Sleep, sleep, timeout},
 };
 
 /// All downloads together hold at most this much. Further ones wait.
 const MEMORY_BYTES: usize = 512 << 20;
-/// While downloads wait, a client that takes no byte for this long loses its connection.
-const STALL_UNDER_PRESSURE: Duration = Duration::from_secs(2);
+/// While downloads wait, a client that takes no byte for this long loses its connection, and a download that gets
+/// none from the cluster loses its memory.
+pub const STALL_UNDER_PRESSURE: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Memory {
@@ -40,6 +41,17 @@ impl Memory {
         }
         let _turn = self.turn.lease(1).await;
         self.free.clone().acquire_many_owned(len as u32).await.expect("never closed")
+    }
+
+    /// Drops `work` if it outlasts `patience` while others wait for memory.
+    pub async fn unless_stalled<T>(&self, patience: Duration, work: impl Future<Output = T>) -> Option<T> {
+        let mut work = pin!(work);
+        loop {
+            let done = timeout(patience, &mut work).await.ok();
+            if done.is_some() || self.is_awaited() {
+                return done;
+            }
+        }
     }
 
     pub fn watch(&self, socket: TcpStream) -> Watched {

@@ -2,21 +2,17 @@
 
 use std::{
     ops,
-    sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use futures::{StreamExt, TryStreamExt};
-use headrace::{Bytes, CHUNK_BYTES, Client, Entry, Head, Kind, ListOptions};
+use futures::StreamExt;
+use headrace::{Client, Entry, Head, Kind, ListOptions};
 use hyper::StatusCode;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use s3s::{S3, S3Error, S3ErrorCode, S3Request, S3Response, S3Result, dto::*, s3_error};
-use tokio::sync::OwnedSemaphorePermit;
 
-use super::{access::Keys, memory::Memory};
+use super::{access::Keys, download::Download, memory::Memory};
 
-/// S3 clients fetch many ranges at once, so each needs little.
-const READ_AHEAD_BYTES: usize = 2 * CHUNK_BYTES;
 const MAX_KEYS: i32 = 1000;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.');
 
@@ -24,18 +20,6 @@ pub struct Service {
     client: Client,
     keys: Keys,
     memory: Memory,
-}
-
-/// A piece of a download. It outlives the body's stream if the client is slow, and counts until it has been sent.
-struct Counted {
-    bytes: Bytes,
-    _memory: Arc<OwnedSemaphorePermit>,
-}
-
-impl AsRef<[u8]> for Counted {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
 }
 
 /// The conditions and the range of a GET or HEAD.
@@ -161,21 +145,18 @@ impl S3 for Service {
     async fn get_object(&self, request: S3Request<GetObjectInput>) -> S3Result<S3Response<GetObjectOutput>> {
         let input = request.input;
         let wanted = wanted!(input);
-        let most = READ_AHEAD_BYTES + CHUNK_BYTES;
-        let mut memory = self.memory.take(most).await;
-        let object = self.client.bucket(&input.bucket).open_for(&input.key, wanted.guess()).await.map_err(to_s3)?;
-        let object = object.ok_or_else(|| s3_error!(NoSuchKey))?.with_read_ahead(READ_AHEAD_BYTES);
-        let bytes = wanted.of(object.head())?;
-        drop(memory.split(most.saturating_sub((bytes.end - bytes.start) as usize)));
+        let bucket = self.client.bucket(&input.bucket);
+        let download = Download::open(&bucket, &input.key, wanted.guess(), self.memory.clone()).await.map_err(to_s3)?;
+        let download = download.ok_or_else(|| s3_error!(NoSuchKey))?;
+        let head = *download.object.head();
+        let bytes = wanted.of(&head)?;
 
         // The first piece comes before the status, which can then still say that the object has been evicted.
-        let mut pieces = object.stream(bytes.clone());
+        let mut pieces = download.stream(bytes.clone()).fuse().boxed();
         let first = pieces.next().await.transpose().map_err(to_s3)?;
-        let memory = Arc::new(memory);
-        let counted = move |bytes| Bytes::from_owner(Counted { bytes, _memory: memory.clone() });
-        let body = futures::stream::iter(first.map(Ok)).chain(pieces).map_ok(counted);
+        let body = futures::stream::iter(first.map(Ok)).chain(pieces);
         let body = Some(StreamingBlob::wrap(sync_wrapper::SyncStream::new(body)));
-        Ok(S3Response::new(GetObjectOutput { body, ..described!(GetObjectOutput, object.head(), bytes, wanted) }))
+        Ok(S3Response::new(GetObjectOutput { body, ..described!(GetObjectOutput, &head, bytes, wanted) }))
     }
 
     async fn head_object(&self, request: S3Request<HeadObjectInput>) -> S3Result<S3Response<HeadObjectOutput>> {

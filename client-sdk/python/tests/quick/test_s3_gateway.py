@@ -5,15 +5,19 @@ import datetime
 import io
 import os
 import random
+import signal
 import socket
 import ssl
 import subprocess
 import time
 import urllib.error
 import urllib.request
+from pathlib import Path
+from xml.etree import ElementTree
 
 import botocore.exceptions
 import pytest
+from botocore.handlers import set_list_objects_encoding_type_url
 from local_gateway import command, connect, keys_of, serving
 from local_node import make_certificate, memory_mib
 
@@ -88,6 +92,23 @@ def test_odd_keys_stay_text_through_pages(s3, bucket, method):
     assert [entry["Key"] for page in pages(Prefix="a/") for entry in page["Contents"]] == ["a/../b", "a//b"]
     for key in ODD_KEYS:
         assert s3.get_object(Bucket=bucket.name, Key=key)["Body"].read() == key.encode()
+
+
+@pytest.mark.parametrize("method", ["list_objects_v2", "list_objects"])
+def test_a_listing_that_is_not_url_encoded_escapes_control_characters(node, s3, bucket, method):
+    def page(prefix):
+        # boto3 would ask for URL encoding.
+        plain = connect(s3.meta.endpoint_url, keys)
+        operation = plain.meta.method_to_api_mapping[method]
+        plain.meta.events.unregister(f"before-parameter-build.s3.{operation}", set_list_objects_encoding_type_url)
+        url = plain.generate_presigned_url(method, {"Bucket": bucket.name, "Prefix": prefix})
+        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url).read()
+
+    keys, names = keys_of(node), ["a\tb", "a\nb", "a\r\nb", "a\rb"]
+    bucket.put_many(dict.fromkeys([*names, "b\x01"], b"\r\x01"))
+    assert [key.text for key in ElementTree.fromstring(page("a")).findall(".//{*}Key")] == names
+    assert b"<Key>b&#x1;</Key>" in page("b")
+    assert s3.get_object(Bucket=bucket.name, Key="b\x01")["Body"].read() == b"\r\x01"
 
 
 def test_writes_get_access_denied(s3, bucket):
@@ -173,3 +194,12 @@ def test_https_and_no_plain_http_off_loopback(node, bucket, tmp_path):
         while ssl.get_server_certificate((host, int(port))) != cert.read_text():
             assert time.monotonic() < deadline, "the gateway kept its old certificate"
             time.sleep(0.1)
+
+
+def test_as_a_containers_first_process_it_exits_on_sigterm(node):
+    container = ["unshare", "--pid", "--fork", "--kill-child", *(["--map-root-user"] if os.geteuid() else [])]
+    with serving(node, under=container) as outer:
+        # Once it answers, it is listening for signals too.
+        connect(f"http://{outer.address}", keys_of(node)).list_buckets()
+        os.kill(int(Path(f"/proc/{outer.pid}/task/{outer.pid}/children").read_text()), signal.SIGTERM)
+        assert outer.wait(60) == 128 + signal.SIGTERM
