@@ -47,13 +47,16 @@ impl Objects {
         let nodes = client.status().await?;
         let in_flight = (nodes.len() * CHUNKS_PER_NODE).min(MAX_CHUNKS_IN_FLIGHT);
         let tally = Tally::new(output, output.byte_progress(None));
+        let mut held_bytes = 0;
         for (name, selection) in selections {
             let (bucket, place) = (client.bucket(&name), Location { bucket: name, key: String::new() });
             let quota_bytes = bucket.info().await?.quota_bytes.unwrap_or(u64::MAX);
             let (slots, total_bytes) = (Semaphore::new(in_flight), Cell::new(0));
             let run =
                 Run { bucket, place, pin, tally: &tally, slots, in_flight, total_bytes, is_full: Cell::new(false) };
-            if let Err(error) = run.all(selection).await {
+            let result = run.all(selection).await;
+            held_bytes += run.total_bytes.get();
+            if let Err(error) = result {
                 tally.fail(&error);
                 break;
             }
@@ -63,7 +66,7 @@ impl Objects {
                 tally.warn(&format!("{total} do not fit the bucket's {room}, so the first objects are gone again"));
             }
         }
-        tally.finish(if pin { "pinned" } else { "warmed" })
+        if pin { tally.finish_pinning(held_bytes) } else { tally.finish("warmed") }
     }
 
     pub async fn release(self, client: &Client, evict: bool, output: Output) -> Result<Outcome> {

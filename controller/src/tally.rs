@@ -53,7 +53,7 @@ impl Tally {
                 self.objects.update(|objects| objects + 1);
                 self.bytes.update(|total| total + bytes);
                 if !self.bar.is_hidden() {
-                    self.bar.set_message(units::count(self.objects.get(), "object"));
+                    self.bar.set_message(self.counted_objects());
                 }
             }
             Fate::Kept => self.kept.update(|kept| kept + 1),
@@ -83,19 +83,33 @@ impl Tally {
 
     /// Prints the summary, which starts with `verb`.
     pub fn finish(&self, verb: &str) -> Result<Outcome> {
+        self.summarize(format!("{verb} {}", self.counted_objects()), ",", self.to_json())
+    }
+
+    /// The summary of a pin, which holds objects whether or not it had to fetch them.
+    pub fn finish_pinning(&self, pinned_bytes: u64) -> Result<Outcome> {
+        let mut json = self.to_json();
+        json["pinned_bytes"] = pinned_bytes.into();
+        self.summarize(format!("pinned {}, {}", self.counted_objects(), units::size(pinned_bytes)), "; fetched", json)
+    }
+
+    fn counted_objects(&self) -> String {
+        units::count(self.objects.get(), "object")
+    }
+
+    fn summarize(&self, mut summary: String, before_bytes: &str, json: Value) -> Result<Outcome> {
         self.bar.finish_and_clear();
         let seconds = self.started.elapsed().as_secs_f64();
-        let mut summary = format!("{verb} {}", units::count(self.objects.get(), "object"));
         if let bytes @ 1.. = self.bytes.get() {
             let rate = units::size((bytes as f64 / seconds) as u64);
-            summary += &format!(", {} in {seconds:.2} s ({rate}/s)", units::size(bytes));
+            summary += &format!("{before_bytes} {} in {seconds:.2} s ({rate}/s)", units::size(bytes));
         }
         for (count, what) in [(&self.kept, "already there"), (&self.missed, "missed"), (&self.failed, "failed")] {
             if count.get() > 0 {
                 summary += &format!("; {} {what}", count.get());
             }
         }
-        self.output.done(&self.to_json(), &summary)?;
+        self.output.done(&json, &summary)?;
         Ok(self.outcome())
     }
 

@@ -55,6 +55,23 @@ async fn a_manifest_lists_what_is_missing_or_fails_and_loads_the_rest() {
 }
 
 #[tokio::test]
+async fn a_pin_reports_what_it_holds_apart_from_what_it_fetched() {
+    let site = Site::start().await;
+    site.publish("cached", 1, 3 * KIB);
+    site.publish("fresh", 1, KIB);
+    site.node.cli().ok(&["warm", "web/cached"]);
+    let pin = |flags: &[&str]| {
+        site.node
+            .cli()
+            .run_with_input(&[&["pin", "web", "--manifest", "-"], flags].concat(), b"cached\nfresh")
+            .exited(0)
+    };
+    assert_mentions(pin(&[]).stderr, &["pinned 2 objects, 4.0 KiB; fetched 1.0 KiB"]);
+    let again = pin(&["--json"]).json();
+    assert_eq!(json!([again["pinned_bytes"], again["bytes"]]), json!([4 * KIB, 0]));
+}
+
+#[tokio::test]
 async fn pins_outlast_a_flood_and_a_crash_and_are_refused_when_they_do_not_fit() {
     let mut site = Site::with(|bucket| bucket.quota_bytes = Some(48 << 20)).await;
     let (pinned, flood) = (site.publish("pinned", 1, 21 * MIB), site.publish("flood", 2, 100 * MIB));
