@@ -29,10 +29,6 @@ pub mod tls {
     };
 }
 
-/// How far along the hash order a chunk is sought before it counts as lost. Readers look less far, but repair
-/// brings home what a change of the map has left out there.
-const AUDITED_STAND_INS: usize = 8;
-
 /// A node's calls to other nodes. Those that read, write or probe a chunk try once; `heads` retries as a lookup does.
 #[derive(Clone)]
 pub struct Peers(pub Client);
@@ -72,11 +68,12 @@ impl Peers {
         view.find(node)?.call(request, &mut Body::Source { bytes: bytes.into(), sums }, deadline).await.map(drop)
     }
 
-    /// Whether every owner of a chunk says that it lacks it, and no stand-in has it.
+    /// Whether every owner of a chunk says that it lacks it, and so does every node that may have stood in for one. An
+    /// error if none has it but one does not answer.
     pub async fn is_lost(&self, chunk: ChunkId<'_>) -> Result<bool> {
         let deadline = self.0.step_deadline();
         let view = self.0.view(deadline).await?;
-        let stand_ins = view.map.stand_ins(chunk.partition()).take(AUDITED_STAND_INS).map(|member| view.node(member));
+        let stand_ins = view.map.past_stand_ins(chunk.partition()).map(|member| view.node(member));
         // Stand-ins first: repair moves chunks from them to the owners, never the other way.
         let held = join_all(stand_ins.map(|node| probe(&view, node, chunk, false, deadline))).await;
         let owned =
@@ -120,8 +117,8 @@ impl Peers {
         let _ = self.0.bucket(&bucket.name).release_version(bucket, key, version, true).await;
     }
 
-    /// Tells the holders of a chunk's head that the chunk may be lost.
-    pub async fn report_lost(&self, bucket: &BucketInfo, chunk: ChunkId<'_>) {
-        Reader { bucket: &self.0.bucket(&bucket.name), info: bucket, key: chunk.key }.report_lost(chunk).await;
+    /// Tells the holders of a chunk's head that the chunk may be lost. Returns false if it should be said again later.
+    pub async fn report_lost(&self, bucket: &BucketInfo, chunk: ChunkId<'_>) -> bool {
+        Reader { bucket: &self.0.bucket(&bucket.name), info: bucket, key: chunk.key }.report_lost(chunk).await
     }
 }

@@ -20,8 +20,9 @@ use tokio::time::Instant;
 use crate::{
     Bucket,
     link::{Answer, Body},
+    lookup::lookup,
     node::Node,
-    route::{Search, Step},
+    route::{Search, Step, is_passing},
     view::View,
 };
 
@@ -112,13 +113,13 @@ impl Reader<'_> {
         outcome
     }
 
-    /// Reads part of one chunk. Returns whether any node has it.
+    /// Reads part of one chunk. Returns false if no node has it, or if its version is no longer current.
     pub async fn read_span(self, head: &Head, span: &Span, target: &mut Option<Scatter>) -> Result<bool> {
         let chunk = self.chunk(head, span.index);
         let mut step = self.bucket.step().await?;
         loop {
             let zone = self.bucket.client().config().zone.as_deref();
-            let mut search = Search::chunk(&step.view, self.info, chunk.partition(), zone);
+            let mut search = Search::chunk(&step.view, self.info, chunk.partition(), zone).thorough();
             while let Some(member) = search.next(&step.view) {
                 let node = step.view.node(member);
                 match self.read_span_at(&step, node, head, span, target).await {
@@ -127,23 +128,30 @@ impl Reader<'_> {
                     Err(error) => search.failed(node, error),
                 }
             }
-            match search.conclude() {
-                Ok(()) => return Ok(false),
-                Err(failure) => step.again(failure).await?,
+            match (search.conclude(), search.doubt) {
+                (Err(failure), _) => step.again(failure).await?,
+                (Ok(()), Some(doubt)) if Box::pin(self.is_current(head)).await? => step.again(doubt).await?,
+                (Ok(()), _) => return Ok(false),
             }
         }
     }
 
-    /// Lets the head's holders find out that it has lost a chunk. The read has its result either way.
-    pub async fn report_lost(self, chunk: ChunkId<'_>) {
-        let Ok(Step { view, deadline, .. }) = self.bucket.step().await else { return };
+    async fn is_current(self, head: &Head) -> Result<bool> {
+        let current = lookup(self.bucket, self.info, &[self.key]).await.remove(0)?;
+        Ok(current.is_some_and(|current| current.version == head.version))
+    }
+
+    /// Lets the head's holders find out that it has lost a chunk. The read has its result either way. Returns false if
+    /// a node that must be asked did not answer.
+    pub async fn report_lost(self, chunk: ChunkId<'_>) -> bool {
+        let Ok(Step { view, deadline, .. }) = self.bucket.step().await else { return false };
         let request =
             &view.request(chunk.bucket, chunk.key, Operation::Lost { version: chunk.version, index: chunk.index });
         let holders = view.head_holders(self.info, Partition::of_key(chunk.bucket, chunk.key));
-        join_all(
-            holders.into_iter().map(|node| async move { node.call(request.clone(), &mut Body::None, deadline).await }),
-        )
-        .await;
+        let calls =
+            holders.into_iter().map(|node| async move { node.call(request.clone(), &mut Body::None, deadline).await });
+        let mut errors = join_all(calls).await.into_iter().filter_map(Result::err);
+        !errors.any(|error| is_passing(&error) || matches!(error.kind(), Kind::TimedOut | Kind::Unconfirmed))
     }
 
     /// Has the head checked again, after the origin sent another version than it named `tries` times in a row.

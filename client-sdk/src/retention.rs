@@ -121,7 +121,7 @@ impl Object {
                     return Ok(Some(Warmed { head: Head { pinned: head.pinned || pin, ..head }, fetched_bytes }));
                 }
                 Err(Stop::Failed(error)) => return Err(error),
-                Err(Stop::Gone(index)) => reader.report_lost(reader.chunk(&head, index)).await,
+                Err(Stop::Gone(index)) => _ = reader.report_lost(reader.chunk(&head, index)).await,
             }
             let Some(next) = self.bucket.open(&self.key).await? else { return Ok(None) };
             self = next;

@@ -142,7 +142,7 @@ enum Miss {
     Final,
     /// An immutable head: absent once a stand-in lacks it too. The caller can simply put it again.
     UntilStandIn,
-    /// A chunk: gone only if every owner answered and no stand-in has it.
+    /// A chunk: gone only if every owner answered and no stand-in has it. See also [`Search::doubt`].
     Everywhere,
 }
 
@@ -155,6 +155,8 @@ pub(crate) struct Search {
     stand_ins: StandIns,
     missed: bool,
     failure: Option<Failure>,
+    /// Why a stand-in, which may have the only copy, did not say whether it does.
+    pub doubt: Option<Failure>,
 }
 
 #[derive(PartialEq)]
@@ -162,6 +164,8 @@ enum StandIns {
     Never,
     /// They are worked out only when needed, which is rare and takes longer.
     Later,
+    /// Likewise, with all that may have stood in earlier.
+    AllLater,
     Now,
 }
 
@@ -190,16 +194,32 @@ impl Search {
         search
     }
 
+    /// Looks for a chunk wherever its writer may have left it.
+    pub fn thorough(mut self) -> Self {
+        if self.miss == Miss::Everywhere {
+            self.stand_ins = StandIns::AllLater;
+        }
+        self
+    }
+
     fn new(view: &View, partition: Partition, miss: Miss) -> Self {
         let left = view.map.owners(partition).iter().rev().map(|owner| owner.member).collect();
-        Self { partition, miss, left, stand_ins: StandIns::Later, missed: false, failure: None }
+        Self { partition, miss, left, stand_ins: StandIns::Later, missed: false, failure: None, doubt: None }
     }
 
     /// The member to ask next.
     pub fn next(&mut self, view: &View) -> Option<u16> {
-        if self.left.is_empty() && self.stand_ins == StandIns::Later {
+        if self.left.is_empty() {
+            self.left = match self.stand_ins {
+                StandIns::Never | StandIns::Now => return None,
+                StandIns::Later => view.map.stand_ins(self.partition).take(STAND_INS).collect(),
+                StandIns::AllLater => {
+                    // A stand-in may hand the chunk over after the owners were asked, and before it is.
+                    let owners = view.map.owners(self.partition).iter().filter(|_| self.failure.is_none());
+                    view.map.past_stand_ins(self.partition).chain(owners.map(|owner| owner.member)).collect()
+                }
+            };
             self.stand_ins = StandIns::Now;
-            self.left = view.map.stand_ins(self.partition).take(STAND_INS).collect();
             self.left.reverse();
         }
         self.left.pop()
@@ -222,6 +242,8 @@ impl Search {
         }
         if !local || self.stand_ins != StandIns::Now {
             self.failure = Some(Failure::at(node, error));
+        } else if self.miss == Miss::Everywhere {
+            self.doubt = Some(Failure::at(node, error));
         }
     }
 

@@ -6,7 +6,6 @@ use futures::future::try_join_all;
 use headrace_proto::{
     ChunkId, Error, Head, Kind, NodeId, Partition, Result, Version,
     grpc::{BucketInfo, MAX_LOOKUP_KEYS, ReleaseReply, ReleaseRequest},
-    placement::STAND_INS,
     unix_ms,
 };
 use headrace_store::{Change, ChunkState, HeadWrite, Holding, OwnedChunkId, Position, Store};
@@ -48,8 +47,7 @@ impl Node {
     /// Returns whether the chunk is here now. An owner that cannot be reached is no error if there is an origin.
     pub async fn copy_from_peers(&self, bucket: &BucketInfo, chunk: ChunkId<'_>) -> Result<bool> {
         let (map, partition) = (self.cluster.map(), chunk.partition());
-        let members =
-            map.owners(partition).iter().map(|owner| owner.member).chain(map.stand_ins(partition).take(STAND_INS));
+        let members = map.owners(partition).iter().map(|owner| owner.member).chain(map.past_stand_ins(partition));
         // Any node would answer by fetching from the origin, so only the one that should is asked.
         let members = members.take(if bucket.origin.is_some() { 1 } else { usize::MAX });
         let peers: Vec<NodeId> = members.map(|member| map.member(member).id).filter(|&id| id != self.id).collect();

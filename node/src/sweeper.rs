@@ -11,7 +11,7 @@ use std::{
 
 use futures::{StreamExt, stream};
 use headrace_proto::{BucketId, CHUNKS_PER_STRIPE, ChunkId, Head, Result, unix_ms};
-use headrace_store::{ChunkState, LocalChunk, Store};
+use headrace_store::{ChunkState, LocalChunk, OwnedChunkId, Store};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
@@ -23,6 +23,9 @@ const REST_FACTOR: u32 = 300;
 const CALLS_IN_FLIGHT: usize = 16;
 /// Versions beyond this many are left for the next sweep to find.
 const MAX_RETIRING: usize = 4096;
+/// Lost chunks that wait for an absent node's word. Beyond this many, the next get drops the head.
+const MAX_UNSETTLED: usize = 32_768;
+const REPORT_PAUSE: Duration = Duration::from_secs(2);
 
 /// Versions that have been replaced or deleted, and whose later stripes lie on other nodes.
 pub struct Retired(mpsc::Sender<Version>);
@@ -51,18 +54,40 @@ impl Retired {
 
 /// Runs for as long as the node does. A put that sends this node nothing for `patience` is taken to have died.
 pub async fn run(node: Arc<Node>, retired: mpsc::Receiver<Version>, patience: Duration) {
-    tokio::join!(report_losses(&node), retire(&node, retired), sweep_now_and_then(&node, patience));
+    let (unsettled, to_repeat) = mpsc::channel(MAX_UNSETTLED);
+    tokio::join!(
+        report_losses(&node, unsettled),
+        repeat_reports(&node, to_repeat),
+        retire(&node, retired),
+        sweep_now_and_then(&node, patience)
+    );
 }
 
-async fn report_losses(node: &Node) {
+async fn report_losses(node: &Node, unsettled: mpsc::Sender<OwnedChunkId>) {
     let losses = ReceiverStream::new(node.store.lost_chunks().expect("only the sweeper takes them"));
-    let report = async |chunk: headrace_store::OwnedChunkId| {
-        let bucket = node.cluster.catalog().bucket(chunk.bucket).ok().filter(|bucket| bucket.origin.is_none()).cloned();
-        if let Some(bucket) = bucket {
-            node.peers.report_lost(&bucket, chunk.id()).await;
+    let report = async |chunk: OwnedChunkId| {
+        if !report_loss(node, &chunk).await {
+            let _ = unsettled.try_send(chunk);
         }
     };
     losses.for_each_concurrent(CALLS_IN_FLIGHT, report).await;
+}
+
+/// Apart from the first tries, so that an absent node does not hold up the reports that do not concern it.
+async fn repeat_reports(node: &Node, unsettled: mpsc::Receiver<OwnedChunkId>) {
+    let repeat = async |chunk: OwnedChunkId| {
+        while !report_loss(node, &chunk).await {
+            tokio::time::sleep(REPORT_PAUSE).await;
+        }
+    };
+    ReceiverStream::new(unsettled).for_each_concurrent(CALLS_IN_FLIGHT, repeat).await;
+}
+
+/// Returns whether that settled it.
+async fn report_loss(node: &Node, chunk: &OwnedChunkId) -> bool {
+    let bucket = node.cluster.catalog().bucket(chunk.bucket).ok().filter(|bucket| bucket.origin.is_none()).cloned();
+    let Some(bucket) = bucket else { return true };
+    node.peers.report_lost(&bucket, chunk.id()).await
 }
 
 async fn retire(node: &Node, mut retired: mpsc::Receiver<Version>) {

@@ -2,14 +2,17 @@
 
 use std::time::Duration;
 
-use headrace::{Bucket, BucketInfo, CHUNK_BYTES, PutOptions};
-use headrace_integration_tests::{Cluster, Content, Etcd, MIB, Node, NodeSpec, create_bucket, eventually};
-use headrace_proto::{BucketId, CHUNKS_PER_STRIPE, Partition, placement::Map};
+use headrace::{Bucket, BucketInfo, CHUNK_BYTES, MemberState, PutOptions, peer::Peers};
+use headrace_integration_tests::{Cluster, Content, Etcd, MIB, Node, NodeSpec, create_bucket, eventually, wait_until};
+use headrace_proto::{BucketId, CHUNKS_PER_STRIPE, ChunkId, Partition, placement::Map};
+
+use crate::stock::quick_node;
 
 const STRIPE_BYTES: usize = CHUNKS_PER_STRIPE as usize * CHUNK_BYTES;
 const TWO_STRIPES: Content = Content { seed: 1, len: STRIPE_BYTES + MIB };
 const NEAR: usize = 0;
 const FAR: usize = 1;
+const THIRD: usize = 2;
 
 #[tokio::test]
 async fn a_head_goes_when_another_node_evicts_one_of_its_chunks() {
@@ -26,6 +29,46 @@ async fn a_head_goes_when_another_node_evicts_one_of_its_chunks() {
     eventually("the head is dropped", async || !bucket.exists(key).await.unwrap()).await;
     assert_eq!(bucket.get(key).await, Ok(None));
     untouched.expect_at(bucket, neighbour).await;
+}
+
+#[tokio::test]
+async fn an_object_outlives_the_absence_of_the_stand_in_that_has_its_chunk() {
+    let mut split = Split::start(quick_node()).await;
+    let has_third_stand_in = |key: &String| {
+        let first = split.map.stand_ins(Partition::of_chunk(split.id, key, CHUNKS_PER_STRIPE)).next().unwrap();
+        split.map.member(first).address == split.cluster.nodes[THIRD].endpoint()
+    };
+    let (bucket, key) = (&split.bucket.clone(), &split.keys(NEAR, FAR).find(has_third_stand_in).unwrap());
+    split.cluster.nodes[FAR].kill();
+    TWO_STRIPES.put(bucket, key).await;
+    let version = bucket.stat(key).await.unwrap().unwrap().version;
+    split.cluster.nodes[THIRD].kill();
+    split.cluster.nodes[FAR].restart();
+    split.wait_until_only_absent(THIRD);
+    let (neighbour, info) = (split.keys(FAR, FAR).next().unwrap(), bucket.info().await.unwrap());
+    assert_eq!(bucket.get(&neighbour).await, Ok(None));
+
+    let chunk = ChunkId { bucket: split.id, key, version, index: CHUNKS_PER_STRIPE };
+    Peers(split.cluster.client()).report_lost(&info, chunk).await;
+    assert_eq!(bucket.exists(key).await, Ok(true));
+    let got = bucket.with_timeout(Duration::from_secs(2)).get(key).await;
+    assert!(got.is_err(), "a chunk that is only away is no miss");
+
+    split.cluster.nodes[THIRD].restart();
+    TWO_STRIPES.expect_at(bucket, key).await;
+}
+
+#[tokio::test]
+async fn a_head_whose_chunk_was_evicted_during_an_absence_goes_when_that_ends() {
+    let mut split = Split::start(quick_node().flag("--capacity", "128MiB")).await;
+    let (bucket, key) = (&split.bucket.clone(), &split.keys(NEAR, FAR).next().unwrap());
+    TWO_STRIPES.put(bucket, key).await;
+    split.cluster.nodes[THIRD].kill();
+    for filler in split.keys(FAR, FAR).take(64) {
+        Content::new(3, CHUNK_BYTES).put(bucket, &filler).await;
+    }
+    split.cluster.nodes[THIRD].restart();
+    eventually("the head is dropped", async || !bucket.exists(key).await.unwrap()).await;
 }
 
 #[tokio::test]
@@ -117,6 +160,14 @@ impl Split {
         };
         let keys = (0..).map(|number: u32| number.to_string());
         keys.filter(move |key| lies_on(key, 0, first) && lies_on(key, CHUNKS_PER_STRIPE, second))
+    }
+
+    fn wait_until_only_absent(&self, node: usize) {
+        let is_so = |map: &Map| {
+            let endpoint = self.cluster.nodes[node].endpoint();
+            map.members.iter().all(|member| (member.state == MemberState::Absent) == (member.address == endpoint))
+        };
+        wait_until("the map has it absent", || self.cluster.nodes[NEAR].map().filter(is_so));
     }
 
     /// What a node holds that is not dead.

@@ -1,6 +1,9 @@
 //! Hands what this node holds of other nodes' partitions over to them.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use futures::future::try_join_all;
 use headrace_proto::{
@@ -22,7 +25,10 @@ use crate::node::blocking;
 /// Clients get this long to learn a new map, before data leaves the place where the old one has it.
 const CLIENT_LAG: Duration = Duration::from_secs(1);
 /// A client that cannot reach an owner leaves data on a stand-in without any change of the map.
-const STRAY_SEARCH_PERIOD: Duration = Duration::from_secs(600);
+const SHORTEST_REST: Duration = Duration::from_secs(10);
+const LONGEST_REST: Duration = Duration::from_secs(600);
+/// Between those two, a search takes one part in this many of the time. One that finds strays reads the whole index.
+const REST_FACTOR: u32 = 50;
 
 impl Membership {
     pub async fn hand_over_strays(&self) {
@@ -33,10 +39,11 @@ impl Membership {
             if timeout(CLIENT_LAG, maps.changed()).await.is_ok() {
                 continue;
             }
+            let started = Instant::now();
             let pause = match self.hand_over_all(&map).await {
                 Ok(is_all) => {
                     self.progress.send_modify(|progress| progress.strays_gone_in = if is_all { map.epoch } else { 0 });
-                    STRAY_SEARCH_PERIOD
+                    (started.elapsed() * REST_FACTOR).clamp(SHORTEST_REST, LONGEST_REST)
                 }
                 Err(_) => RETRY_PAUSE,
             };

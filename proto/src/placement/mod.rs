@@ -14,6 +14,8 @@ use crate::{ClusterId, NodeId, Partition};
 pub const MAX_REPLICAS: u8 = 3;
 /// How many of [`Map::stand_ins`] may hold what an unreachable owner should have.
 pub const STAND_INS: usize = 2;
+/// How far along the hash order a chunk is sought. Its writer passed over the nodes that were not up at the time.
+const PAST_STAND_INS: usize = 8;
 
 /// One version of a cluster's membership and placement.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -123,13 +125,28 @@ impl Map {
     /// The members that are up and do not own a partition, in the order in which they stand in for an owner that
     /// cannot be reached. Other nodes' coming and going leaves the order as it is. Each step hashes every member once.
     pub fn stand_ins(&self, partition: Partition) -> impl Iterator<Item = u16> + '_ {
+        self.non_owners(partition).filter(|&index| self.member(index).state == MemberState::Up)
+    }
+
+    /// The members that may hold a chunk from when they stood in, whatever their state is now. A chunk is lost only if
+    /// all of these and its owners say that they lack it.
+    pub fn past_stand_ins(&self, partition: Partition) -> impl Iterator<Item = u16> + '_ {
+        let (mut rank, mut up) = (0, 0);
+        // However many are away, those that stand in now are among them.
+        self.non_owners(partition).take_while(move |&index| {
+            let is_near = rank < PAST_STAND_INS || up < STAND_INS;
+            rank += 1;
+            up += usize::from(self.member(index).state == MemberState::Up);
+            is_near
+        })
+    }
+
+    fn non_owners(&self, partition: Partition) -> impl Iterator<Item = u16> + '_ {
         let owners = self.owners(partition);
         let best_below = move |bound: Option<(u64, u16)>| {
             (0u16..)
                 .zip(&self.members)
-                .filter(|(index, member)| {
-                    member.state == MemberState::Up && owners.iter().all(|owner| owner.member != *index)
-                })
+                .filter(|(index, _)| owners.iter().all(|owner| owner.member != *index))
                 .map(|(index, member)| (affinity(partition, member.id), index))
                 .filter(|rank| bound.is_none_or(|bound| *rank < bound))
                 .max()

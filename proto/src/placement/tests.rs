@@ -55,6 +55,18 @@ fn stand_ins_keep_their_order_when_a_node_goes() {
 }
 
 #[test]
+fn past_stand_ins_keep_those_that_went_and_reach_those_that_stand_in_now() {
+    let mut map = map_of(20);
+    let order: Vec<_> = map.stand_ins(Partition(9)).collect();
+    for (gone, sought) in [(2, 8), (9, 11)] {
+        for (&index, state) in order[..gone].iter().zip([MemberState::Absent, MemberState::Draining].iter().cycle()) {
+            map.members[usize::from(index)].state = *state;
+        }
+        assert_eq!(map.past_stand_ins(Partition(9)).collect::<Vec<_>>(), order[..sought]);
+    }
+}
+
+#[test]
 fn stand_ins_share_the_load() {
     let map = map_of(5);
     let mut firsts = [0; 5];
