@@ -18,7 +18,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use crate::node::{Node, blocking};
 
 const PAGE_CHUNKS: usize = 4096;
-/// A sweep takes at most one part in this many of the time.
+/// Scanning takes at most one part in this many of the time.
 const REST_FACTOR: u32 = 300;
 const CALLS_IN_FLIGHT: usize = 16;
 /// Versions beyond this many are left for the next sweep to find.
@@ -99,23 +99,40 @@ async fn retire(node: &Node, mut retired: mpsc::Receiver<Version>) {
 }
 
 async fn sweep_now_and_then(node: &Node, patience: Duration) {
-    let mut took = Duration::ZERO;
+    let mut scans = Scans::default();
     loop {
-        tokio::time::sleep((patience / 4).max(took * REST_FACTOR)).await;
-        let started = Instant::now();
-        if let Err(error) = sweep(node, patience).await {
+        tokio::time::sleep((patience / 4).max(std::mem::take(&mut scans.took) * REST_FACTOR)).await;
+        if let Err(error) = sweep(node, patience, &mut scans).await {
             tracing::debug!(%error, "a sweep ended early");
         }
-        took = started.elapsed();
     }
 }
 
-async fn sweep(node: &Node, patience: Duration) -> Result<()> {
-    blocking(&node.store, Store::drop_expired_heads).await?;
-    node.sweep_read_through(patience).await?;
+/// Times a sweep's reads of the index. Waiting for an absent node or an origin costs nothing, and earns no rest.
+#[derive(Default)]
+pub struct Scans {
+    took: Duration,
+}
+
+impl Scans {
+    pub async fn run<T: Send + 'static>(
+        &mut self,
+        store: &Store,
+        scan: impl FnOnce(&Store) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let started = Instant::now();
+        let result = blocking(store, scan).await;
+        self.took += started.elapsed();
+        result
+    }
+}
+
+async fn sweep(node: &Node, patience: Duration, scans: &mut Scans) -> Result<()> {
+    scans.run(&node.store, Store::drop_expired_heads).await?;
+    node.sweep_read_through(patience, scans).await?;
     let (mut after, mut headless) = (None, Vec::<LocalChunk>::new());
     loop {
-        let page = blocking(&node.store, move |store| store.chunks(|_| true, after.as_ref(), PAGE_CHUNKS)).await?;
+        let page = scans.run(&node.store, move |store| store.chunks(|_| true, after.as_ref(), PAGE_CHUNKS)).await?;
         headless.extend(page.chunks.into_iter().filter(|chunk| !chunk.has_head));
         let mut versions: Vec<_> = headless.chunk_by(|one, other| one.id.version == other.id.version).collect();
         // The last version may go on in the next page.

@@ -84,17 +84,23 @@ async fn replaced_and_deleted_versions_give_up_their_space_on_every_node() {
 }
 
 #[tokio::test]
-async fn the_chunks_of_a_writer_that_died_give_up_their_space() {
-    let split = Split::start(Node::spec().flag("--abandon-after", "1s")).await;
+async fn the_chunks_of_a_writer_that_died_give_up_their_space_even_after_an_outage() {
+    let mut split = Split::start(Node::spec().flag("--abandon-after", "1s")).await;
     let (bucket, keys) = (&split.bucket, Vec::from_iter(split.keys(NEAR, FAR).take(2)));
     TWO_STRIPES.put(bucket, &keys[0]).await;
+    // The far node's sweep waits for this one.
+    split.cluster.nodes[NEAR].kill();
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    split.cluster.nodes[NEAR].restart();
+    TWO_STRIPES.expect_at(bucket, &keys[0]).await;
+    let written = async |node: usize| split.cluster.nodes[node].status().await.drives[0].written_bytes as usize;
+    let before = [written(NEAR).await, written(FAR).await];
 
     let mut writer = bucket.writer(&keys[1], PutOptions::default()).await.unwrap();
     // A writer holds its last chunk back.
     writer.write(Content::new(2, STRIPE_BYTES + CHUNK_BYTES + 1).bytes()).await.unwrap();
-    let written = async |node: usize| split.cluster.nodes[node].status().await.drives[0].written_bytes as usize;
     eventually("its chunks are stored", async || {
-        written(NEAR).await > 2 * STRIPE_BYTES && written(FAR).await > CHUNK_BYTES
+        written(NEAR).await > before[NEAR] + STRIPE_BYTES && written(FAR).await > before[FAR] + CHUNK_BYTES
     })
     .await;
     drop(writer);

@@ -7,7 +7,7 @@ use headrace::telemetry::Span;
 use headrace_proto::{ChunkId, Head, Result, Version, grpc::BucketInfo, unix_ms};
 use headrace_store::{Change, ChunkState, Holding};
 
-use crate::node::{Node, blocking};
+use crate::{node::Node, sweeper::Scans};
 
 const SWEEP_PAGE_ROWS: usize = 4096;
 
@@ -82,15 +82,16 @@ impl Node {
 
     /// Drops heads that have had no chunk here for `patience`, which eviction would never meet, and lets chunks
     /// whose head is elsewhere expire.
-    pub async fn sweep_read_through(&self, patience: Duration) -> Result<()> {
+    pub async fn sweep_read_through(&self, patience: Duration, scans: &mut Scans) -> Result<()> {
         let buckets: Vec<_> =
             self.cluster.catalog().buckets().filter(|bucket| bucket.origin.is_some()).cloned().collect();
         for bucket in &buckets {
             let (id, mut after) = (bucket.bucket_id(), None);
             loop {
                 let page;
-                (page, after) =
-                    blocking(&self.store, move |store| store.holdings(id, "", after.as_ref(), SWEEP_PAGE_ROWS)).await?;
+                (page, after) = scans
+                    .run(&self.store, move |store| store.holdings(id, "", after.as_ref(), SWEEP_PAGE_ROWS))
+                    .await?;
                 try_join_all(page.iter().map(|holding| self.sweep_one(bucket, holding, patience))).await?;
                 if after.is_none() {
                     break;
