@@ -8,8 +8,8 @@ use std::{
 
 use headrace::{Bucket, CHUNK_BYTES, Kind, ListOptions};
 use headrace_integration_tests::{
-    Content, KIB, MIB, Node, Output, assert_mentions, command, create_bucket, eventually, runtime, seeded,
-    with_own_mounts,
+    Content, KIB, MIB, Node, Output, assert_fails, assert_mentions, command, create_bucket, eventually, runtime,
+    seeded, with_own_mounts,
 };
 use tempfile::{NamedTempFile, TempDir};
 
@@ -135,20 +135,29 @@ async fn a_blank_drive_in_the_place_of_one_of_two_costs_only_its_objects() {
     }
 }
 
+/// Runs `test` with a node whose index has a small file system of its own, and the path of a file to [`fill`] that with.
+fn with_small_index(test: impl AsyncFnOnce(&mut Node, &Path)) {
+    let (folder, drive) = (TempDir::new().unwrap(), blank_drive());
+    Output::of(command(["mount", "-t", "tmpfs", "-o", "size=4M", "index"]).arg(folder.path())).exited(0);
+    let mut node = Node::spec().drive(drive.path()).flag("--data-dir", folder.path().display()).start();
+    runtime().block_on(test(&mut node, &folder.path().join("ballast")));
+    drop(node);
+    Output::of(command(["umount"]).arg(folder.path())).exited(0);
+}
+
+fn fill(ballast: &Path) {
+    fs::write(ballast, vec![1; 4 * MIB]).unwrap_err();
+}
+
 #[test]
 fn a_full_file_system_under_the_index_is_a_clear_error_until_there_is_room() {
     with_own_mounts(|| {
-        let (folder, drive) = (TempDir::new().unwrap(), blank_drive());
-        Output::of(command(["mount", "-t", "tmpfs", "-o", "size=4M", "index"]).arg(folder.path())).exited(0);
-        let mut node = Node::spec().drive(drive.path()).flag("--data-dir", folder.path().display()).start();
-        let ballast = folder.path().join("ballast");
-        let fill = || fs::write(&ballast, vec![1; 4 * MIB]).unwrap_err();
-        runtime().block_on(async {
-            let bucket = stock(&node).await;
+        with_small_index(async |node, ballast| {
+            let bucket = stock(node).await;
             let mut seed = 0;
             for restarts in [false, true] {
                 Content::new(seed, KIB).put(&bucket, "key").await;
-                fill();
+                fill(ballast);
                 // The last page of the index's log may still have room.
                 let failure = loop {
                     seed += 1;
@@ -169,18 +178,37 @@ fn a_full_file_system_under_the_index_is_a_clear_error_until_there_is_room() {
                     assert_mentions(node.refusal(), &["No space left", "free some space"]);
                 }
 
-                fs::remove_file(&ballast).unwrap();
+                fs::remove_file(ballast).unwrap();
                 if restarts {
                     node.restart();
                 }
                 eventually("it serves again", async || bucket.get("key").await.is_ok()).await;
                 let found = Content::identify(&bucket.get("key").await.unwrap().unwrap()).unwrap();
                 assert!([seed - 1, seed].contains(&found.seed), "{found:?} after put {seed} failed");
-                expect_stock(&node).await;
+                expect_stock(node).await;
             }
         });
-        drop(node);
-        Output::of(command(["umount"]).arg(folder.path())).exited(0);
+    });
+}
+
+#[test]
+fn a_removal_that_the_index_could_not_confirm_is_the_same_before_and_after_a_restart() {
+    with_own_mounts(|| {
+        with_small_index(async |node, ballast| {
+            let (client, bucket) = (node.client(), stock(node).await);
+            // With these, the catalog does not fit what is left of the last page of the index's log.
+            for number in 0..40 {
+                create_bucket(&client, &number.to_string()).await;
+            }
+            fill(ballast);
+            assert_fails(client.remove_bucket("0").await, Kind::Unconfirmed, &["No space left"]);
+
+            fs::remove_file(ballast).unwrap();
+            eventually("it serves again", async || bucket.get("key").await.is_ok()).await;
+            let before = client.list_buckets().await.unwrap();
+            node.restart();
+            assert_eq!(client.list_buckets().await.unwrap(), before);
+        });
     });
 }
 

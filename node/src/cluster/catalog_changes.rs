@@ -42,25 +42,14 @@ impl Membership {
     }
 
     pub async fn tend_catalog(self: Arc<Self>, mut refreshes: mpsc::Receiver<oneshot::Sender<()>>) {
-        let refresh = async {
-            let mut waiting = Vec::new();
-            while refreshes.recv_many(&mut waiting, usize::MAX).await > 0 {
-                if let Err(error) = self.fetch_newer_catalog().await {
-                    tracing::debug!(%error, "could not refresh the catalog");
-                }
-                waiting.clear();
-                sleep(REFRESH_PAUSE).await;
+        let mut waiting = Vec::new();
+        while refreshes.recv_many(&mut waiting, usize::MAX).await > 0 {
+            if let Err(error) = self.fetch_newer_catalog().await {
+                tracing::debug!(%error, "could not refresh the catalog");
             }
-        };
-        let free = async {
-            let mut revisions = self.catalogs.revision.subscribe();
-            while revisions.changed().await.is_ok() {
-                if let Err(error) = self.catalogs.free_removed_buckets().await {
-                    tracing::warn!("could not free a removed bucket's space: {error}");
-                }
-            }
-        };
-        tokio::join!(refresh, free);
+            waiting.clear();
+            sleep(REFRESH_PAUSE).await;
+        }
     }
 
     async fn fetch_newer_catalog(&self) -> Result<()> {

@@ -1,27 +1,40 @@
 //! The catalog that is in force on this node, and its copy on disk.
 
-use std::sync::Arc;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
 use arc_swap::{ArcSwap, Guard};
 use headrace_proto::{
-    BucketId, Result,
+    BucketId, Kind, Result,
     placement::{Map, MemberState},
 };
 use headrace_store::Store;
 use tokio::sync::{Mutex, watch};
 
-use crate::{catalog::Catalog, node::blocking};
+use crate::{
+    catalog::Catalog,
+    node::{blocking, stopping},
+    telemetry::counts,
+};
 
 const RECORD: &str = "catalog";
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Catalogs {
     store: Store,
     current: ArcSwap<Catalog>,
-    /// Of the catalog that is both on disk and in force.
+    /// Of the catalog that is in force. On a member, that one is always on disk.
     pub revision: watch::Sender<u64>,
     /// This node's part of the cluster's capacity.
     share: parking_lot::Mutex<f64>,
-    adopting: Mutex<()>,
+    /// Whether the write of the catalog that is in force failed, so that the store has yet to repeat it.
+    was_unconfirmed: AtomicBool,
+    adopting: Arc<Mutex<()>>,
     freeing: Mutex<()>,
 }
 
@@ -31,21 +44,51 @@ impl Catalogs {
     }
 
     pub async fn start(store: Store, catalog: Catalog) -> Result<Arc<Self>> {
-        let catalogs = Self {
+        let catalogs = Arc::new(Self {
             store,
             current: ArcSwap::default(),
             revision: watch::Sender::default(),
             share: 1.0.into(),
-            adopting: Mutex::default(),
+            was_unconfirmed: false.into(),
+            adopting: Arc::default(),
             freeing: Mutex::default(),
-        };
+        });
         catalogs.replace(catalog).await?;
         catalogs.free_removed_buckets().await?;
-        Ok(Arc::new(catalogs))
+        tokio::spawn(catalogs.clone().free_after(catalogs.revision.subscribe()));
+        Ok(catalogs)
     }
 
     pub fn current(&self) -> Guard<Arc<Catalog>> {
         self.current.load()
+    }
+
+    /// [`Self::current`], unless a restart could still undo it.
+    pub fn durable(&self) -> Result<Guard<Arc<Catalog>>> {
+        let catalog = self.current();
+        if self.was_unconfirmed.load(SeqCst) {
+            self.store.health()?;
+        }
+        Ok(catalog)
+    }
+
+    /// Changes a lone node's catalog. Whatever reaches the disk comes into force now, or it would at the next restart.
+    pub async fn change(self: &Arc<Self>, change: impl FnOnce(&mut Catalog) -> Result<()>) -> Result<()> {
+        let in_order = self.adopting.clone().lock_owned().await;
+        let (next, catalogs) = (self.durable()?.changed(change)?, self.clone());
+        // A task, since the write goes on if the caller gives up.
+        let save = tokio::spawn(async move {
+            let _in_order = in_order;
+            let saved = catalogs.store.put_record(RECORD, next.encode()).await;
+            // The store repeats such a write before it serves again. After any other error it has done nothing.
+            let is_unconfirmed = saved.as_ref().is_err_and(|error| error.kind() == Kind::Unconfirmed);
+            if saved.is_ok() || is_unconfirmed {
+                catalogs.was_unconfirmed.store(is_unconfirmed, SeqCst);
+                catalogs.put_in_force(next);
+            }
+            saved
+        });
+        save.await.map_err(|_| stopping())?
     }
 
     /// Takes `catalog` if it is newer than the one in force.
@@ -56,11 +99,15 @@ impl Catalogs {
 
     async fn replace(&self, catalog: Catalog) -> Result<()> {
         self.store.put_record(RECORD, catalog.encode()).await?;
+        self.put_in_force(catalog);
+        Ok(())
+    }
+
+    fn put_in_force(&self, catalog: Catalog) {
         let (share, revision) = (self.share.lock(), catalog.revision);
         catalog.set_limits(&self.store, *share);
         self.current.store(Arc::new(catalog));
         self.revision.send_replace(revision);
-        Ok(())
     }
 
     /// Gives this node its part of each quota under `map`.
@@ -73,8 +120,20 @@ impl Catalogs {
         self.current().set_limits(&self.store, *share);
     }
 
+    async fn free_after(self: Arc<Self>, mut revisions: watch::Receiver<u64>) {
+        while revisions.changed().await.is_ok() {
+            counts::keep_buckets(|id| self.current().bucket(id).is_ok());
+            // The store says why it fails, and resumes when it can.
+            while self.free_removed_buckets().await.is_err() {
+                tokio::time::sleep(RETRY_PAUSE).await;
+            }
+        }
+    }
+
     pub async fn free_removed_buckets(&self) -> Result<()> {
         let _one_at_a_time = self.freeing.lock().await;
+        // No data goes before its bucket's removal is on disk.
+        self.store.health()?;
         // In this order, since nothing is stored in a bucket before a catalog with that bucket is in force.
         for id in self.store.usage().into_keys() {
             if self.current().bucket(id).is_err() {

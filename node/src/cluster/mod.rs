@@ -123,6 +123,11 @@ impl Cluster {
         self.catalogs.current()
     }
 
+    /// For listings, which must not show a change that a restart could still undo.
+    pub fn durable_catalog(&self) -> Result<Guard<Arc<Catalog>>> {
+        self.catalogs.durable()
+    }
+
     /// Changes after each new catalog has come into force.
     pub fn watch_catalog(&self) -> watch::Receiver<u64> {
         self.catalogs.revision.subscribe()
@@ -138,14 +143,13 @@ impl Cluster {
 
     /// Returns once no node serves what `change` removes. It may be called more than once.
     pub async fn update_catalog(&self, change: impl Fn(&mut Catalog) -> Result<()>) -> Result<()> {
-        let one_at_a_time = self.changing_catalog.lock().await;
         if let Some(membership) = &self.membership {
+            let one_at_a_time = self.changing_catalog.lock().await;
             let (old, new) = membership.commit_catalog(change).await?;
             drop(one_at_a_time);
             membership.spread_catalog(&old, new).await?;
         } else {
-            let next = self.catalog().changed(change)?;
-            self.catalogs.adopt(next).await?;
+            self.catalogs.change(change).await?;
         }
         self.catalogs.free_removed_buckets().await
     }

@@ -52,7 +52,7 @@ impl Admin for Service {
 
     async fn list_buckets(&self, request: Request<Empty>) -> Result<Response<BucketList>> {
         let (caller, _) = self.open(request)?;
-        let catalog = self.0.cluster.catalog();
+        let catalog = self.0.cluster.durable_catalog()?;
         let mut buckets: Vec<_> =
             catalog.buckets().filter(|bucket| caller.may(&catalog, &bucket.name, Right::Read)).cloned().collect();
         buckets.sort_by(|one, other| one.name.cmp(&other.name));
@@ -75,7 +75,7 @@ impl Admin for Service {
     async fn list_tokens(&self, request: Request<Empty>) -> Result<Response<TokenList>> {
         self.open_as_admin(request)?;
         let without_hash = |token: &TokenInfo| TokenInfo { hash: String::new(), ..token.clone() };
-        let mut tokens: Vec<_> = self.0.cluster.catalog().tokens().map(without_hash).collect();
+        let mut tokens: Vec<_> = self.0.cluster.durable_catalog()?.tokens().map(without_hash).collect();
         tokens.sort_by(|one, other| one.name.cmp(&other.name));
         Ok(TokenList { tokens }.into())
     }

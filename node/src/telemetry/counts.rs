@@ -133,13 +133,18 @@ pub fn fallback() {
     MINE.with(|counts| counts.lock().fallbacks += 1);
 }
 
-/// The sum over all threads. The counts of buckets that no longer exist are dropped.
+/// Drops the counts of buckets that no longer exist.
+pub fn keep_buckets(exists: impl Fn(BucketId) -> bool) {
+    THREADS.lock().iter().for_each(|thread| thread.lock().buckets.retain(|&id, _| exists(id)));
+}
+
+/// The sum over all threads, for the buckets that exist.
 pub fn total(exists: impl Fn(BucketId) -> bool) -> Counts {
+    keep_buckets(exists);
     let add = |sums: &mut [u64], parts: &[u64]| sums.iter_mut().zip(parts).for_each(|(sum, part)| *sum += part);
     let mut total = Counts::default();
     for thread in THREADS.lock().iter() {
-        let thread = &mut *thread.lock();
-        thread.buckets.retain(|&id, _| exists(id));
+        let thread = thread.lock();
         for (id, part) in &thread.buckets {
             let sum = total.buckets.entry(*id).or_default();
             add(&mut sum.lookups, &part.lookups);
