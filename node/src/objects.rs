@@ -12,7 +12,7 @@ use headrace_store::{Change, HeadWrite, Listed, OwnedChunkId};
 use crate::{
     access::Caller,
     catalog::Catalog,
-    node::{Node, blocking, stopping},
+    node::{Node, blocking},
     sweeper::Retired,
 };
 
@@ -80,8 +80,7 @@ impl Node {
             return Ok(false);
         }
         let (peers, sought) = (self.peers.clone(), chunk.clone());
-        let audit = self.runtime.spawn(async move { peers.is_lost(sought.id()).await });
-        if !audit.await.map_err(|_| stopping())?? {
+        if !self.on_tokio(async move { peers.is_lost(sought.id()).await }).await? {
             return Ok(false);
         }
         self.write_head(bucket, chunk.key, Change::DeleteVersion(chunk.version)).await

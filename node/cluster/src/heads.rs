@@ -50,7 +50,7 @@ pub enum Outcome {
     Done { changed: bool },
     /// Not started: this node does not serve the partition now.
     NotServing,
-    /// Not started: another owner is too far behind.
+    /// Not started: another owner, or the disk, is too far behind.
     Backlog,
     /// The partition changed hands while it was under way. It may still take effect.
     Unknown,

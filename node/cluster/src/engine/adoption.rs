@@ -53,6 +53,8 @@ impl Engine {
         for peer in self.receivers.keys().copied().collect::<Vec<_>>() {
             self.take_entries(now, peer);
         }
+        // One that has more to say opens a new stream, as it would after a restart of this node.
+        self.receivers.retain(|&peer, _| map.index_of(peer).is_some());
     }
 
     /// Forgets what is queued for absent nodes, but for the writes that must wait for them.

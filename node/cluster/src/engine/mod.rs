@@ -107,6 +107,8 @@ struct Output {
     senders: BTreeMap<NodeId, Sender>,
     disk_writes: u64,
     after_disk: VecDeque<(u64, Then)>,
+    /// Over all terms. They wait for followers without being in any follower's backlog.
+    waiting_refusals: usize,
     /// Starts at random, so that two processes of one node never use the same number.
     last_unique: u64,
 }

@@ -17,6 +17,10 @@ use crate::{
 
 /// How many entries one follower may lag behind. Beyond that, writes to its partitions are refused.
 const MAX_BACKLOG: usize = 16_384;
+/// Likewise for this node's own disk. A write stays here after its client has given up, so no window bounds them.
+const MAX_DISK_BACKLOG: usize = 4 * MAX_BACKLOG;
+/// The room for writes that an idle partition keeps.
+const IDLE_CAPACITY: usize = 4;
 
 /// Nodes, each with the epoch at which it gained the partition.
 type Followers = SmallVec<[(NodeId, u64); 2]>;
@@ -107,6 +111,7 @@ impl Term {
         update: Option<Update>,
         client: Option<(u64, bool)>,
     ) {
+        out.waiting_refusals += usize::from(update.is_none());
         self.pending.push_back(Pending {
             id: unique(&mut out.last_unique),
             update,
@@ -137,7 +142,9 @@ impl Engine {
             return Some(Outcome::NotServing);
         };
         let backlog = |(node, _): &(NodeId, u64)| self.out.senders.get(node).map_or(0, |sender| sender.backlog());
-        if term.followers.iter().map(backlog).chain([term.pending.len()]).any(|length| length >= MAX_BACKLOG) {
+        if term.followers.iter().map(backlog).chain([term.pending.len()]).any(|length| length >= MAX_BACKLOG)
+            || self.out.after_disk.len() >= MAX_DISK_BACKLOG
+        {
             return Some(Outcome::Backlog);
         }
         let mut unfinished = term.pending.iter().rev().filter_map(|pending| pending.update.as_ref());
@@ -147,10 +154,12 @@ impl Engine {
             self.scans.values_mut().for_each(|scan| scan.note_write(partition, &update.key));
             let changed = update.head.is_some() || current.is_some();
             term.enqueue(&mut self.out, self.map.epoch, partition, Some(update), Some((ticket, changed)));
-        } else if unfinished.is_some() {
-            term.enqueue(&mut self.out, self.map.epoch, partition, None, Some((ticket, false)));
-        } else {
+        } else if unfinished.is_none() {
             return Some(Outcome::Done { changed: false });
+        } else if self.out.waiting_refusals >= MAX_BACKLOG {
+            return Some(Outcome::Backlog);
+        } else {
+            term.enqueue(&mut self.out, self.map.epoch, partition, None, Some((ticket, false)));
         }
         self.progress(partition);
         None
@@ -172,6 +181,10 @@ impl Engine {
             && let Some(pending) = term.pending.pop_front_if(|pending| pending.id == id)
         {
             term.applying -= 1;
+            self.out.waiting_refusals -= usize::from(pending.update.is_none());
+            if term.pending.is_empty() {
+                term.pending.shrink_to(IDLE_CAPACITY);
+            }
             if let Some((ticket, changed)) = pending.client {
                 self.out.actions.push(Action::Finish { ticket, outcome: Outcome::Done { changed } });
             }
@@ -269,6 +282,7 @@ impl Engine {
         if term.access != Access::Closed {
             self.out.actions.push(Action::Serve(partition, Access::Closed));
         }
+        self.out.waiting_refusals -= term.pending.iter().filter(|pending| pending.update.is_none()).count();
         let tickets = term.pending.into_iter().filter_map(|pending| pending.client);
         self.out.actions.extend(tickets.map(|(ticket, _)| Action::Finish { ticket, outcome: Outcome::Unknown }));
     }
@@ -321,5 +335,68 @@ impl Engine {
             }
             self.progress(partition);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use headrace_proto::{
+        BucketId, ClusterId, Head,
+        placement::{Member, MemberState, Owner},
+    };
+
+    use super::*;
+    use crate::{Condition, Identity, Saved, Timing, placement::first_map};
+
+    const PARTITIONS: usize = 1024;
+    const NOW: Duration = Duration::ZERO;
+
+    struct NoHeads;
+
+    impl Heads for NoHeads {
+        fn head(&self, _: &HeadKey) -> Option<Head> {
+            None
+        }
+    }
+
+    /// How many of `count` writes, to one key in each partition, are taken on while neither the disk nor any of the
+    /// `followers` answers.
+    fn writes_taken_on(followers: u16, condition: Condition, count: usize) -> usize {
+        let member = |id: u16| Member {
+            id: NodeId(id.into()),
+            incarnation: 0,
+            name: String::new(),
+            address: String::new(),
+            zone: String::new(),
+            capacity_bytes: 1,
+            state: MemberState::Up,
+        };
+        let mut map = first_map(ClusterId(1), 3, member(0), PARTITIONS);
+        for id in 1..=followers {
+            map.members.push(member(id));
+            map.placements.iter_mut().for_each(|row| row.owners.push(Owner { member: id, since: 1, complete: true }));
+        }
+        let me = Identity { node: NodeId(0), incarnation: 0, run: 0 };
+        let timing = Timing { lease: Duration::from_secs(5), fence: Duration::from_secs(3), grace: Duration::ZERO };
+        let mut engine = Engine::new(NOW, me, timing, Saved { map: None, cleared: 1 }, Arc::new(map));
+        engine.synced(1);
+        engine.poll(NOW, &NoHeads);
+        engine.confirm(NOW, 1, 0);
+        let is_taken_on = |&at: &usize| {
+            let update =
+                Update { key: HeadKey { bucket: BucketId(1), key: "key".into() }, head: Some(Head::default()) };
+            let write = Write { partition: Partition((at % PARTITIONS) as u16), update, condition };
+            engine.admit(NOW, at as u64, write, &NoHeads).is_none()
+        };
+        (0..count).filter(is_taken_on).count()
+    }
+
+    #[test]
+    fn writes_that_cannot_finish_are_bounded_over_all_partitions() {
+        assert_eq!(writes_taken_on(1, Condition::Always, 2 * MAX_BACKLOG), MAX_BACKLOG);
+        assert_eq!(writes_taken_on(1, Condition::Absent, 2 * MAX_BACKLOG), PARTITIONS + MAX_BACKLOG);
+        assert_eq!(writes_taken_on(0, Condition::Always, MAX_DISK_BACKLOG + 1), MAX_DISK_BACKLOG);
     }
 }
