@@ -172,3 +172,43 @@ fn check_settings(bucket: &BucketInfo) -> Result<()> {
     };
     Err(Error::invalid(problem))
 }
+
+#[cfg(test)]
+mod tests {
+    use headrace_proto::grpc::Right;
+
+    use super::*;
+
+    /// Clusters hold this text, so every later release must read it. The names are those of the `.proto` files, and a
+    /// field under any other name would be read as unset.
+    #[test]
+    fn format_1_is_frozen() {
+        let stored = concat!(
+            r#"{"format":1,"revision":2,"buckets":{"3":{"id":3,"name":"b","immutable":true,"quota_bytes":4,"ttl_ms":5,"#,
+            r#""origin":"s3://o","origin_endpoint":"e","revalidate_ms":6,"keep_when_full":true}},"#,
+            r#""tokens":{"h":{"name":"t","hash":"h","rights":{"a":3,"r":1,"w":2}}}}"#
+        );
+        let bucket = BucketInfo {
+            id: 3,
+            name: "b".into(),
+            immutable: true,
+            quota_bytes: Some(4),
+            ttl_ms: Some(5),
+            origin: Some("s3://o".into()),
+            origin_endpoint: Some("e".into()),
+            revalidate_ms: Some(6),
+            keep_when_full: true,
+        };
+        let rights = [("r", Right::Read), ("w", Right::Write), ("a", Right::Admin)];
+        let rights = rights.map(|(bucket, right)| (bucket.into(), right.into())).into();
+        let token = TokenInfo { name: "t".into(), hash: "h".into(), rights };
+        let catalog = Catalog {
+            format: FORMAT,
+            revision: 2,
+            buckets: [(3, bucket)].into(),
+            tokens: [("h".into(), token)].into(),
+        };
+        assert_eq!(str::from_utf8(&catalog.encode()), Ok(stored));
+        assert_eq!(Catalog::decode(stored.as_bytes()), Ok(catalog));
+    }
+}

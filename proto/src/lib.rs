@@ -9,6 +9,7 @@ mod ids;
 mod object;
 pub mod placement;
 mod size;
+pub mod versioned;
 
 pub use error::{Error, Kind, Result};
 pub use ids::{BucketId, ClusterId, DriveId, NodeId, Partition, Ticket, Version};

@@ -11,8 +11,7 @@ use super::{
     disk::among,
     driver::Event,
     holdings::{self, Cursor, Holdings, RETRY_PAUSE, report},
-    layout,
-    links::parcel,
+    links::{parcel, read_body},
     membership::Membership,
 };
 use crate::node::Node;
@@ -81,7 +80,7 @@ async fn fetch_all(node: &Node, membership: &Membership, source: NodeId, partiti
     let mut listing = Listing { epoch: membership.map().epoch, partitions, cursor: Cursor::START };
     loop {
         let reply = peer.list_holdings(parcel(source, &listing)).await?.into_inner();
-        let (mut page, next): (Holdings, Option<Cursor>) = layout::decode(&reply.body)?;
+        let (mut page, next): (Holdings, Option<Cursor>) = read_body(&reply.body)?;
         // A drain may have been cancelled meanwhile.
         let map = membership.map();
         page.retain(|partition| map.owners(partition).iter().any(|owner| map.member(owner.member).id == node.id));

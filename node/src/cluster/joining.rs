@@ -17,14 +17,13 @@ use headrace_proto::{
     placement::{Map, Member, MemberState},
 };
 use headrace_store::{Identity, Store};
-use serde::{Deserialize, Serialize};
 
 use super::{
     ClusterSettings,
     catalogs::Catalogs,
     disk,
     etcd::{Etcd, MAX_DOUBLINGS, is_missing},
-    layout::{self, CHARTER, Charter, Contents, Registration},
+    layout::{self, CHARTER, Charter, Contents, Record, Registration},
     membership::{Membership, Start},
     registration::{self, Claim},
 };
@@ -34,13 +33,6 @@ const RECORD: &str = "membership";
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 /// A node waits this many lease periods for its last process to be unregistered, or for a map that forgets it.
 const LEASES_OF_PATIENCE: u32 = 2;
-
-/// Written when a data folder first joins.
-#[derive(Serialize, Deserialize)]
-struct Record {
-    charter: Charter,
-    incarnation: u64,
-}
 
 /// A node that has reached etcd, and found nothing against joining before it opens its drives.
 pub struct Applicant {

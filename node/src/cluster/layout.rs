@@ -1,4 +1,4 @@
-//! What a cluster keeps in etcd, and the form of the small values that nodes store or send.
+//! What a cluster keeps in etcd, and the form of the small values that nodes store.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -6,11 +6,13 @@ use headrace_cluster::{Mark, View};
 use headrace_proto::{
     ClusterId, Error, NodeId, Result,
     placement::{Map, Member},
+    versioned,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::catalog::Catalog;
 
+/// Of stored values, which later releases must still read.
 const FORMAT_VERSION: u8 = 1;
 
 // Keys, after the cluster's prefix.
@@ -25,12 +27,11 @@ pub const NODES: &str = "nodes/";
 pub const MARKS: &str = "marks/";
 
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_extend(value, vec![FORMAT_VERSION]).expect("plain data always encodes")
+    versioned::encode(FORMAT_VERSION, value)
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    let value = bytes.strip_prefix(&[FORMAT_VERSION]).and_then(|body| postcard::from_bytes(body).ok());
-    value.ok_or_else(|| {
+    versioned::decode(FORMAT_VERSION, bytes).map_err(|_| {
         Error::invalid("a cluster record is damaged or in an unknown format; run one release on all nodes")
     })
 }
@@ -45,6 +46,13 @@ pub struct Charter {
     pub cluster: ClusterId,
     pub replicas: u8,
     pub fence: Duration,
+}
+
+/// Written to a data folder when it first joins.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub charter: Charter,
+    pub incarnation: u64,
 }
 
 /// What a running node keeps under its lease.
@@ -123,4 +131,42 @@ fn put<T: DeserializeOwned>(table: &mut BTreeMap<NodeId, T>, id: &str, value: Op
 
 fn number(value: Option<&[u8]>) -> u64 {
     value.and_then(|bytes| str::from_utf8(bytes).ok()?.parse().ok()).unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use headrace_proto::placement::MemberState;
+
+    use super::*;
+
+    fn assert_stored_as<T: Serialize + DeserializeOwned + PartialEq + std::fmt::Debug>(value: T, bytes: &[u8]) {
+        assert_eq!(encode(&value), bytes);
+        assert_eq!(decode(bytes), Ok(value));
+    }
+
+    /// Clusters hold these bytes, so every later release must read them.
+    #[test]
+    fn format_1_is_frozen() {
+        let cluster = ClusterId(u128::from_le_bytes(*b"the-cluster's-id"));
+        let charter = Charter { cluster, replicas: 2, fence: Duration::new(3, 4) };
+        assert_stored_as(charter, b"\x01the-cluster's-id\x02\x03\x04");
+        assert_stored_as(Record { charter, incarnation: 300 }, b"\x01the-cluster's-id\x02\x03\x04\xac\x02");
+        let member = Member {
+            id: NodeId(u128::from_le_bytes(*b"one-node's-ident")),
+            incarnation: 5,
+            name: "n".into(),
+            address: "h:1".into(),
+            zone: "z".into(),
+            capacity_bytes: 6,
+            state: MemberState::Absent,
+        };
+        assert_stored_as(
+            Registration { cluster, member, run: 7, boot: "x".into() },
+            b"\x01the-cluster's-idone-node's-ident\x05\x01n\x03h:1\x01z\x06\x02\x07\x01x",
+        );
+        assert_stored_as(Mark::Drain, b"\x01\x00");
+        assert_stored_as(Mark::Forget, b"\x01\x01");
+        // The epoch that a node has cleared.
+        assert_stored_as(300u64, b"\x01\xac\x02");
+    }
 }

@@ -7,13 +7,16 @@ use headrace_cluster::{Message, Timing};
 use headrace_proto::{
     Error, Kind, NodeId, Result,
     grpc::{Parcel, peer_client::PeerClient},
+    versioned,
 };
-use serde::Serialize;
+use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::{layout, membership::Membership};
+use super::membership::Membership;
 
+/// Of what nodes send each other. Nothing stored depends on it.
+const MESSAGE_VERSION: u8 = 1;
 /// Further messages are dropped, and the engine sends them again.
 const MAX_QUEUED: usize = 1024;
 /// A stream that has been idle for this long is closed, so that a quiet node keeps few connections.
@@ -21,7 +24,13 @@ const IDLE_LIMIT: Duration = Duration::from_secs(30);
 const REFUSAL_PAUSE: Duration = Duration::from_secs(5);
 
 pub fn parcel(to: NodeId, body: &impl Serialize) -> Parcel {
-    Parcel { to: to.to_string(), body: layout::encode(body) }
+    Parcel { to: to.to_string(), body: versioned::encode(MESSAGE_VERSION, body) }
+}
+
+pub fn read_body<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+    versioned::decode(MESSAGE_VERSION, body).map_err(|_| {
+        Error::invalid("another node's message is damaged or in an unknown format; run one release on all nodes")
+    })
 }
 
 impl Membership {

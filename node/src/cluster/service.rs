@@ -9,7 +9,12 @@ use headrace_proto::{
 use serde::de::DeserializeOwned;
 use tonic::{Request, Response, Result, Streaming};
 
-use super::{driver::Event, holdings, layout, links::parcel, membership::Membership};
+use super::{
+    driver::Event,
+    holdings,
+    links::{parcel, read_body},
+    membership::Membership,
+};
 use crate::control::Service;
 
 impl Service {
@@ -20,7 +25,7 @@ impl Service {
 
     fn unpack<T: DeserializeOwned>(&self, request: Request<Parcel>) -> Result<(&Arc<Membership>, T)> {
         let (membership, parcel) = self.open_as_member(request)?;
-        Ok((membership, layout::decode(self.body_of(&parcel)?)?))
+        Ok((membership, read_body(self.body_of(&parcel)?)?))
     }
 
     fn body_of<'a>(&self, parcel: &'a Parcel) -> Result<&'a [u8], Error> {
@@ -40,7 +45,7 @@ impl Peer for Service {
             let membership = self.0.cluster.membership()?;
             while let Some(parcel) = parcels.message().await? {
                 self.require_admin(&caller)?;
-                membership.tell(Event::Message(layout::decode(self.body_of(&parcel)?)?)).await;
+                membership.tell(Event::Message(read_body(self.body_of(&parcel)?)?)).await;
             }
             Ok(Empty {}.into())
         };

@@ -7,7 +7,12 @@ use headrace_proto::{Error, NodeId, Result, grpc::peer_client::PeerClient};
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
-use super::{driver::Event, layout, links::parcel, membership::Membership};
+use super::{
+    driver::Event,
+    layout,
+    links::{parcel, read_body},
+    membership::Membership,
+};
 use crate::catalog::Catalog;
 
 pub const CALLS_IN_FLIGHT: usize = 64;
@@ -68,7 +73,7 @@ impl Membership {
     pub async fn sync_with(&self, node: NodeId, mine: &State) -> Result<bool> {
         let exchange = async {
             let reply = PeerClient::new(self.channel_to(node)?).sync(parcel(node, mine)).await?;
-            let theirs: State = layout::decode(&reply.into_inner().body)?;
+            let theirs: State = read_body(&reply.into_inner().body)?;
             let follows_etcd = theirs.follows_etcd;
             self.adopt_state(theirs).await.map(|()| follows_etcd)
         };

@@ -164,6 +164,16 @@ mod tests {
 
     use super::*;
 
+    /// Cached chunks are stored under these values.
+    #[test]
+    fn derived_versions_are_frozen() {
+        let version = |validator: Option<&str>| {
+            Description { size: 5, validator: validator.map(Into::into), modified_ms: 6 }.version("key").to_string()
+        };
+        assert_eq!(version(Some("etag")), "7f40815c4f771579b3846229a45d0480");
+        assert_eq!(version(None), "5a64117018b19b76d20b9cf2cbe6748e");
+    }
+
     #[tokio::test]
     async fn calls_into_a_dead_mount_leave_threads_for_the_rest_of_the_node() {
         let mount = Arc::new(tokio::sync::RwLock::new(()));

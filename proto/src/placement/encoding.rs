@@ -1,9 +1,12 @@
-//! The map's form in etcd, on disk and on the wire: a version byte, then postcard.
+//! The map's form in etcd, on disk and on the wire.
 
 use std::collections::HashSet;
 
 use super::{MAX_REPLICAS, Map, Placement};
-use crate::Partition;
+use crate::{
+    Partition,
+    versioned::{self, Unreadable},
+};
 
 const FORMAT_VERSION: u8 = 1;
 
@@ -18,18 +21,15 @@ pub enum InvalidMap {
 
 impl Map {
     pub fn encode(&self) -> Vec<u8> {
-        postcard::to_extend(self, vec![FORMAT_VERSION]).expect("a map holds only plain data")
+        versioned::encode(FORMAT_VERSION, self)
     }
 
     /// Reads a map and checks it, so that none of its indices is out of range.
     pub fn decode(bytes: &[u8]) -> Result<Self, InvalidMap> {
-        let (&version, body) = bytes.split_first().ok_or(InvalidMap::Damaged("it is empty"))?;
-        if version != FORMAT_VERSION {
-            return Err(InvalidMap::Version(version));
-        }
-        let Ok((map, [])) = postcard::take_from_bytes::<Self>(body) else {
-            return Err(InvalidMap::Damaged("it does not parse"));
-        };
+        let map: Self = versioned::decode(FORMAT_VERSION, bytes).map_err(|error| match error {
+            Unreadable::Version(version) => InvalidMap::Version(version),
+            Unreadable::Damaged => InvalidMap::Damaged("it does not parse"),
+        })?;
         map.validate()?;
         Ok(map)
     }

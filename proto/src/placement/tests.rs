@@ -1,4 +1,5 @@
 use super::*;
+use crate::BucketId;
 
 fn map_of(nodes: u128) -> Map {
     let member = |id| Member {
@@ -23,6 +24,56 @@ fn a_map_survives_encoding_and_every_truncation_is_refused() {
     assert!((0..bytes.len()).all(|len| Map::decode(&bytes[..len]).is_err()));
     bytes[0] = 2;
     assert_eq!(Map::decode(&bytes), Err(InvalidMap::Version(2)));
+}
+
+/// Clusters hold these bytes, so every later release must read them.
+#[test]
+fn format_1_is_frozen() {
+    let stored = b"\x01\xac\x02the-cluster's-id\x02\x03\
+        first-node-ident\x05\x01n\x03h:1\x01z\x06\x00\
+        other-node-ident\x05\x01n\x03h:1\x01z\x06\x01\
+        third-node-ident\x05\x01n\x03h:1\x01z\x06\x02\
+        \x01first-node-ident\
+        \x01\x02\x01\x07\x01\x00\x09\x00\x02\x00\x02\x08";
+    let id = |bytes: &[u8; 16]| u128::from_le_bytes(*bytes);
+    let member = |name, state| Member {
+        id: NodeId(id(name)),
+        incarnation: 5,
+        name: "n".into(),
+        address: "h:1".into(),
+        zone: "z".into(),
+        capacity_bytes: 6,
+        state,
+    };
+    let owners =
+        smallvec![Owner { member: 1, since: 7, complete: true }, Owner { member: 0, since: 9, complete: false }];
+    let map = Map {
+        epoch: 300,
+        cluster: ClusterId(id(b"the-cluster's-id")),
+        replicas: 2,
+        members: vec![
+            member(b"first-node-ident", MemberState::Up),
+            member(b"other-node-ident", MemberState::Draining),
+            member(b"third-node-ident", MemberState::Absent),
+        ],
+        previous_voters: vec![NodeId(id(b"first-node-ident"))],
+        placements: vec![Placement { owners, homes: smallvec![0, 2], term: 8 }],
+    };
+    assert_eq!(map.encode(), stored);
+    assert_eq!(Map::decode(stored), Ok(map));
+}
+
+/// Stored data lies where these values put it.
+#[test]
+fn the_hashes_of_placement_are_frozen() {
+    let of_key = |key: &str| Partition::of_key(BucketId(7), key).0;
+    assert_eq!([of_key("model.bin"), of_key(&"k".repeat(100)), of_key(&"k".repeat(1024))], [877, 15977, 11585]);
+    assert_eq!(
+        [0, 3, 4, 8, 262_143].map(|index| Partition::of_chunk(BucketId(7), "model.bin", index).0),
+        [877, 877, 4105, 14141, 12261]
+    );
+    assert_eq!(affinity(Partition(9), NodeId(u128::MAX - 1)), 0xd3e7_fd46_d815_cc99);
+    assert_eq!(map_of(8).stand_ins(Partition(9)).collect::<Vec<_>>(), [1, 5, 7, 3, 2, 4, 6]);
 }
 
 #[test]
