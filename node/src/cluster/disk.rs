@@ -65,7 +65,7 @@ impl Membership {
 
     fn owned_in(&self, map: &Map) -> impl Iterator<Item = Partition> {
         let me = self.index_in(map);
-        Partition::all().filter(move |&partition| map.owners(partition).iter().any(|owner| Some(owner.member) == me))
+        Partition::all().filter(move |&partition| map.placement(partition).owner(me).is_some())
     }
 
     async fn write_in_order(self: Arc<Self>, mut queue: mpsc::UnboundedReceiver<DiskWrite>, dirty: Dirty) {

@@ -35,9 +35,8 @@ pub async fn fetch_gained(node: &Node, membership: &Membership) {
             let map = membership.map();
             let me = membership.index_in(&map);
             wanted.retain(|&partition, &mut since| {
-                let owners = map.owners(partition);
                 let source = map.first_owner(partition).id;
-                let is_needed = owners.iter().any(|it| Some(it.member) == me && it.since == since && !it.complete);
+                let is_needed = map.placement(partition).owner(me).is_some_and(|it| it.since == since && !it.complete);
                 if is_needed && !busy.contains(&source) {
                     by_source.entry(source).or_default().push((partition, since));
                 }
@@ -83,7 +82,8 @@ async fn fetch_all(node: &Node, membership: &Membership, source: NodeId, partiti
         let (mut page, next): (Holdings, Option<Cursor>) = read_body(&reply.body)?;
         // A drain may have been cancelled meanwhile.
         let map = membership.map();
-        page.retain(|partition| map.owners(partition).iter().any(|owner| map.member(owner.member).id == node.id));
+        let me = membership.index_in(&map);
+        page.retain(|partition| map.placement(partition).owner(me).is_some());
         holdings::take(node, source, page).await?;
         let Some(cursor) = next else { return Ok(()) };
         listing.cursor = cursor;
@@ -98,7 +98,7 @@ impl Membership {
         let _ = timeout(RETRY_PAUSE, maps.wait_for(|map| map.epoch >= epoch)).await;
         let map = self.map();
         let me = self.index_in(&map);
-        let is_held = |at: &Partition| map.owners(*at).iter().any(|owner| Some(owner.member) == me && owner.complete);
+        let is_held = |at: &Partition| map.placement(*at).owner(me).is_some_and(|owner| owner.complete);
         if map.epoch < epoch || !partitions.iter().all(is_held) {
             return Err(super::map_has_changed());
         }

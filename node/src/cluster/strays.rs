@@ -55,7 +55,7 @@ impl Membership {
     async fn hand_over_all(&self, map: &Map) -> Result<bool> {
         let is_whole = |partition| {
             let placement = map.placement(partition);
-            let is_at_home = |home: &u16| placement.owners.iter().any(|owner| owner.member == *home && owner.complete);
+            let is_at_home = |home: &u16| placement.owner(Some(*home)).is_some_and(|owner| owner.complete);
             placement.homes.iter().all(|home| is_at_home(home) && map.member(*home).state != MemberState::Absent)
         };
         let in_use = blocking(&self.store, Store::partitions_in_use).await?;

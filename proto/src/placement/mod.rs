@@ -77,6 +77,13 @@ pub struct Owner {
     pub complete: bool,
 }
 
+impl Placement {
+    /// A member's entry among the owners. `None` stands for a node that the map does not list.
+    pub fn owner(&self, member: Option<u16>) -> Option<&Owner> {
+        self.owners.iter().find(|owner| Some(owner.member) == member)
+    }
+}
+
 impl Map {
     /// The map of a node that runs without etcd.
     pub fn lone(cluster: ClusterId, member: Member) -> Self {

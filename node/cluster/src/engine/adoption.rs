@@ -26,7 +26,7 @@ impl Engine {
         let me = self.map.index_of_incarnation(self.me.node, self.me.incarnation);
         let mut lost = Vec::new();
         for (partition, placement) in Partition::all().zip(&map.placements) {
-            let mine = placement.owners.iter().find(|owner| Some(owner.member) == me);
+            let mine = placement.owner(me);
             if self.owned.get(&partition).is_some_and(|old| mine.is_none_or(|owner| owner.since != old.since)) {
                 self.owned.remove(&partition);
                 lost.push(partition);
