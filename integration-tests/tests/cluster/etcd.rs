@@ -2,10 +2,12 @@
 
 use std::{path::Path, time::Duration};
 
+use futures::future::join_all;
 use headrace::Kind;
 use headrace_integration_tests::{
     Etcd, Node, Output, assert_fails, assert_mentions, command, create_bucket, eventually, origins::Relay, wait_until,
 };
+use headrace_proto::Partition;
 
 use crate::stock::{LEASE_SECONDS, Stock, Traffic, id_of, members, quick_cluster, quick_node, wait_until_caught_up};
 
@@ -37,6 +39,30 @@ async fn no_call_fails_while_etcd_is_stopped_for_five_leases() {
     wait_for_registrations(&cluster.etcd, 3);
     traffic.finish().await;
     create_bucket(&client, "afterwards").await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn writes_that_wait_for_a_dead_follower_do_not_hold_up_a_clients_other_keys() {
+    let mut cluster = quick_cluster(3, 2);
+    let bucket = create_bucket(&cluster.client(), "stuck").await;
+    let (map, id) = (cluster.wait_until_at_rest(), bucket.info().await.unwrap().bucket_id());
+    let keys_on = |nodes: [usize; 2], count| -> Vec<String> {
+        let lies_there = |key: &String| {
+            let owners = map.owners(Partition::of_key(id, key)).iter().map(|owner| &map.member(owner.member).address);
+            owners.eq(nodes.map(|node| cluster.nodes[node].endpoint()))
+        };
+        (0..).map(|number: u32| number.to_string()).filter(lies_there).take(count).collect()
+    };
+    // Several times what a connection's window holds.
+    let (stuck, healthy) = (keys_on([0, 2], 2000), keys_on([0, 1], 1).remove(0));
+    bucket.put(&healthy, "before").await.unwrap();
+    cluster.etcd.kill();
+    cluster.nodes[2].kill();
+
+    let hurried = bucket.with_timeout(Duration::from_secs(1));
+    assert!(join_all(stuck.iter().map(|key| hurried.delete(key))).await.iter().all(Result::is_err));
+    assert_eq!(bucket.get(&healthy).await, Ok(Some("before".into())));
+    assert_eq!(bucket.put(&healthy, "after").await, Ok(true));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
