@@ -2,6 +2,9 @@
 //!
 //! The mask makes the right bytes of the wrong key, version or position fail just as damaged bytes do.
 
+#[cfg(target_arch = "x86_64")]
+mod wide;
+
 use std::sync::LazyLock;
 
 use crc_fast::{CrcAlgorithm::Crc64Nvme, Digest, crc64_nvme};
@@ -88,10 +91,19 @@ fn masks(chunk: ChunkId, first_block: u32) -> impl FnMut() -> u64 {
     }
 }
 
+fn crc(bytes: &[u8]) -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(crc) = wide::crc(bytes) {
+        return crc;
+    }
+    crc64_nvme(bytes)
+}
+
 /// Calls `found` with the CRC and length of each block, wherever the pieces are cut.
 fn each_block<'a>(pieces: impl IntoIterator<Item = &'a [u8]>, mut found: impl FnMut(u64, usize)) {
     let mut open: Option<Digest> = None;
-    for mut piece in pieces {
+    let mut pieces = pieces.into_iter().peekable();
+    while let Some(mut piece) = pieces.next() {
         if let Some(digest) = &mut open {
             let wanted = BLOCK_BYTES - digest.get_amount() as usize;
             let (front, rest) = piece.split_at(wanted.min(piece.len()));
@@ -103,9 +115,11 @@ fn each_block<'a>(pieces: impl IntoIterator<Item = &'a [u8]>, mut found: impl Fn
             (open, piece) = (None, rest);
         }
         let (blocks, rest) = piece.as_chunks::<BLOCK_BYTES>();
-        blocks.iter().for_each(|block| found(crc64_nvme(block), BLOCK_BYTES));
-        if !rest.is_empty() {
-            open.insert(Digest::new(Crc64Nvme)).update(rest);
+        blocks.iter().for_each(|block| found(crc(block), BLOCK_BYTES));
+        match (rest.len(), pieces.peek()) {
+            (0, _) => {}
+            (len, None) => found(crc(rest), len),
+            (_, Some(_)) => open.insert(Digest::new(Crc64Nvme)).update(rest),
         }
     }
     if let Some(digest) = open {
