@@ -2,15 +2,17 @@
 
 use std::{
     io,
+    net::SocketAddr,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
 };
 
+use headrace_fabric::socket::{tune_before_handshake, tune_tcp};
 use headrace_proto::{Error, Kind, Result};
 use tokio::{
     io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, ReadBuf},
-    net::TcpStream,
+    net::{TcpSocket, TcpStream},
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tokio_util::either::Either;
@@ -80,8 +82,15 @@ impl Dialler {
 }
 
 async fn connect(address: &Address) -> io::Result<TcpStream> {
-    let socket = TcpStream::connect(address.to_string()).await?;
-    headrace_fabric::socket::tune_tcp(&socket).map(|_| socket)
+    let socket = match address.to_string().parse::<SocketAddr>() {
+        Ok(target) => {
+            let socket = if target.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+            tune_before_handshake(&socket, target.ip());
+            socket.connect(target).await?
+        }
+        Err(_) => TcpStream::connect(address.to_string()).await?,
+    };
+    tune_tcp(&socket).map(|_| socket)
 }
 
 async fn secure(

@@ -8,9 +8,11 @@ use headrace_proto::{
     grpc::BucketInfo,
 };
 
-pub use headrace_fabric::{HUGE_PAGE_BYTES, socket::tune_tcp};
+pub use headrace_fabric::{
+    HUGE_PAGE_BYTES,
+    socket::{tune_before_handshake, tune_tcp},
+};
 
-pub use crate::control::Channel;
 #[cfg(feature = "rdma")]
 pub use crate::link::rdma::framed;
 use crate::{
@@ -19,6 +21,10 @@ use crate::{
     link::Body,
     lookup::lookup,
     read::{Reader, probe},
+};
+pub use crate::{
+    config::{read_text, trimmed},
+    control::Channel,
 };
 
 /// What a node needs to check its own certificate as its clients will.
@@ -68,8 +74,8 @@ impl Peers {
         view.find(node)?.call(request, &mut Body::Source { bytes: bytes.into(), sums }, deadline).await.map(drop)
     }
 
-    /// Whether every owner of a chunk says that it lacks it, and so does every node that may have stood in for one. An
-    /// error if none has it but one does not answer.
+    /// Whether every owner of a chunk says that it lacks it, and no node that may have stood in for one has it. An
+    /// error if too many do not answer.
     pub async fn is_lost(&self, chunk: ChunkId<'_>) -> Result<bool> {
         let deadline = self.0.step_deadline();
         let view = self.0.view(deadline).await?;
@@ -81,7 +87,8 @@ impl Peers {
         if held.iter().chain(&owned).any(|found| *found == Ok(true)) {
             return Ok(false);
         }
-        held.into_iter().chain(owned).try_fold(true, |lost, found| found.map(|_| lost))
+        let is_in_doubt = view.map.may_hide_chunk(held.iter().filter(|found| found.is_err()).count());
+        held.into_iter().filter(|_| is_in_doubt).chain(owned).try_fold(true, |lost, found| found.map(|_| lost))
     }
 
     /// The heads of `keys`. Unlike a reader's miss in an immutable bucket, a miss here is never a stand-in's word alone.

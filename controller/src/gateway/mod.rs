@@ -71,6 +71,7 @@ impl Gateway {
         crate::open_files::raise_limit();
         let listener = TcpListener::bind(self.listen).await;
         let listener = listener.with_context(|| format!("cannot listen on {}; pick another --listen", self.listen))?;
+        headrace::peer::tune_before_handshake(&listener, self.listen.ip());
         output::print(&format!("listening on {}\n", listener.local_addr()?))?;
         interruptible(accept(listener, builder.build(), memory, certificate, output)).await
     }

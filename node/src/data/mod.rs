@@ -34,6 +34,7 @@ pub struct Listeners {
 impl Listeners {
     /// With `local`, adds an abstract Unix socket. Also returns what a session tells its client about them all.
     pub fn new(tcp: TcpListener, local: bool) -> io::Result<(Self, Session)> {
+        socket::tune_before_handshake(&tcp, tcp.local_addr()?.ip());
         let mut offer =
             Session { data_port: tcp.local_addr()?.port().into(), window: WINDOW as u32, ..Session::default() };
         let mut listeners = Self { tcp, local: None };
