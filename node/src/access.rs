@@ -3,6 +3,7 @@
 use std::{fs, io::Write, net::SocketAddr, sync::Arc};
 
 use anyhow::{Context, ensure};
+use headrace::peer::{read_text, trimmed};
 use headrace_proto::{
     Error, Kind, Result,
     grpc::{EVERY_BUCKET, Right, S3Credentials, hash_secret, new_secret},
@@ -95,7 +96,7 @@ impl Node {
 
 /// The token that was `given`, or else the one saved for `address`, which is made on first use.
 pub fn root_token(given: Option<&str>, address: SocketAddr) -> anyhow::Result<String> {
-    if let Some(token) = given.map(str::trim) {
+    if let Some(token) = given.map(trimmed) {
         let usable = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
         ensure!(
             usable,
@@ -105,7 +106,7 @@ pub fn root_token(given: Option<&str>, address: SocketAddr) -> anyhow::Result<St
     }
     let path = headrace::saved_token_path(&address.to_string())
         .context("this user has no home folder to save a token in; pass --token")?;
-    if let Some(saved) = fs::read_to_string(&path).ok().filter(|saved| !saved.trim().is_empty()) {
+    if let Some(saved) = read_text(&path).ok().filter(|saved| !saved.trim().is_empty()) {
         return Ok(saved.trim().into());
     }
     let token = new_secret();

@@ -28,7 +28,8 @@ fn a_lone_node_saves_a_token_for_its_own_user_alone() {
     let two = two.env("HEADRACE_ENDPOINT", &format!("{},{}", node.address(0), other.address(0)));
     assert_mentions(two.run(&["bucket", "ls"]).exited(2).stderr, &["HEADRACE_TOKEN"]);
 
-    // Those who were given the token keep their access.
+    // Those who were given the token keep their access, even if an editor has saved it again.
+    fs::write(file.path(), format!("\u{feff}{}\r\n", token.trim())).unwrap();
     node.restart();
     for user in [node.cli(), stranger.env("HEADRACE_TOKEN", &token)] {
         assert_mentions(user.ok(&["bucket", "ls"]).text(), &["mine"]);

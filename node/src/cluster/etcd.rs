@@ -1,11 +1,12 @@
 //! The connection to etcd, and the reads and transactions on a cluster's keys.
 
-use std::{fs, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use etcd_client::{
     Certificate, Client, Compare, CompareOp, ConnectOptions, GetOptions, GetResponse, Identity, KeyValue, TlsOptions,
     Txn, TxnOp, TxnOpResponse, WatchOptions, WatchStream,
 };
+use headrace::peer::{read_text, trimmed};
 use headrace_proto::{Error, NodeId, Result, placement::Map};
 use parking_lot::Mutex;
 use tonic::Code;
@@ -94,7 +95,7 @@ impl Etcd {
     fn options(&self) -> Result<ConnectOptions> {
         let ClusterSettings { etcd_ca, etcd_cert, etcd_key, etcd_user, etcd_password, .. } = &self.settings;
         let read =
-            |path: &PathBuf| fs::read(path).map_err(|error| Error::invalid(format!("cannot read {path:?}: {error}")));
+            |path: &PathBuf| read_text(path).map_err(|error| Error::invalid(format!("cannot read {path:?}: {error}")));
         let mut options = ConnectOptions::new().with_require_leader(true);
         if let Some(authority) = etcd_ca {
             let mut tls = TlsOptions::new().ca_certificate(Certificate::from_pem(read(authority)?));
@@ -104,7 +105,8 @@ impl Etcd {
             options = options.with_tls(tls);
         }
         if let (Some(user), Some(password)) = (etcd_user, etcd_password) {
-            options = options.with_user(user.trim(), password.trim_end_matches(['\r', '\n']));
+            options = options
+                .with_user(trimmed(user), password.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']));
         }
         Ok(options)
     }
