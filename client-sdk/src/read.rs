@@ -128,7 +128,7 @@ impl Reader<'_> {
                     Err(error) => search.failed(node, error),
                 }
             }
-            match (search.conclude(), search.doubt) {
+            match (search.conclude(), search.doubt(&step.view)) {
                 (Err(failure), _) => step.again(failure).await?,
                 (Ok(()), Some(doubt)) if Box::pin(self.is_current(head)).await? => step.again(doubt).await?,
                 (Ok(()), _) => return Ok(false),

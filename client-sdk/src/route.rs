@@ -155,8 +155,8 @@ pub(crate) struct Search {
     stand_ins: StandIns,
     missed: bool,
     failure: Option<Failure>,
-    /// Why a stand-in, which may have the only copy, did not say whether it does.
-    pub doubt: Option<Failure>,
+    /// Why stand-ins did not say whether they have a chunk.
+    silences: Vec<Failure>,
 }
 
 #[derive(PartialEq)]
@@ -204,7 +204,7 @@ impl Search {
 
     fn new(view: &View, partition: Partition, miss: Miss) -> Self {
         let left = view.map.owners(partition).iter().rev().map(|owner| owner.member).collect();
-        Self { partition, miss, left, stand_ins: StandIns::Later, missed: false, failure: None, doubt: None }
+        Self { partition, miss, left, stand_ins: StandIns::Later, missed: false, failure: None, silences: Vec::new() }
     }
 
     /// The member to ask next.
@@ -243,8 +243,13 @@ impl Search {
         if !local || self.stand_ins != StandIns::Now {
             self.failure = Some(Failure::at(node, error));
         } else if self.miss == Miss::Everywhere {
-            self.doubt = Some(Failure::at(node, error));
+            self.silences.push(Failure::at(node, error));
         }
+    }
+
+    /// Why a chunk that was not found may still exist.
+    pub fn doubt(&self, view: &View) -> Option<Failure> {
+        self.silences.last().filter(|_| view.map.may_hide_chunk(self.silences.len())).cloned()
     }
 
     /// The outcome when no node had it: `Ok` for a miss.

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use headrace::{Bucket, BucketInfo, CHUNK_BYTES, MemberState, PutOptions, peer::Peers};
+use headrace::{Bucket, BucketInfo, CHUNK_BYTES, MemberState, PutOptions, Version, peer::Peers};
 use headrace_integration_tests::{Cluster, Content, Etcd, MIB, Node, NodeSpec, create_bucket, eventually, wait_until};
 use headrace_proto::{BucketId, CHUNKS_PER_STRIPE, ChunkId, Partition, placement::Map};
 
-use crate::stock::quick_node;
+use crate::stock::{quick_cluster, quick_node};
 
 const STRIPE_BYTES: usize = CHUNKS_PER_STRIPE as usize * CHUNK_BYTES;
 const TWO_STRIPES: Content = Content { seed: 1, len: STRIPE_BYTES + MIB };
@@ -56,6 +56,20 @@ async fn an_object_outlives_the_absence_of_the_stand_in_that_has_its_chunk() {
 
     split.cluster.nodes[THIRD].restart();
     TWO_STRIPES.expect_at(bucket, key).await;
+}
+
+#[tokio::test]
+async fn with_two_replicas_one_absent_node_puts_no_evicted_chunk_in_doubt() {
+    let mut cluster = quick_cluster(3, 2);
+    let (map, third) = (cluster.nodes[NEAR].map().unwrap(), cluster.nodes[THIRD].endpoint().to_owned());
+    let bucket = create_bucket(&cluster.client(), "evicted").await.info().await.unwrap().bucket_id();
+    let is_on_the_others = |key: &String| {
+        map.owners(Partition::of_key(bucket, key)).iter().all(|owner| map.member(owner.member).address != third)
+    };
+    let key = &(0..).map(|number| number.to_string()).find(is_on_the_others).unwrap();
+    cluster.nodes[THIRD].kill();
+    let chunk = ChunkId { bucket, key, version: Version::random(), index: 1 };
+    assert_eq!(Peers(cluster.client()).is_lost(chunk).await, Ok(true));
 }
 
 #[tokio::test]

@@ -135,8 +135,7 @@ impl Map {
         self.non_owners(partition).filter(|&index| self.member(index).state == MemberState::Up)
     }
 
-    /// The members that may hold a chunk from when they stood in, whatever their state is now. A chunk is lost only if
-    /// all of these and its owners say that they lack it.
+    /// The members that may hold a chunk from when they stood in, whatever their state is now.
     pub fn past_stand_ins(&self, partition: Partition) -> impl Iterator<Item = u16> + '_ {
         let (mut rank, mut up) = (0, 0);
         // However many are away, those that stand in now are among them.
@@ -146,6 +145,12 @@ impl Map {
             up += usize::from(self.member(index).state == MemberState::Up);
             is_near
         })
+    }
+
+    /// Whether a chunk that nobody else has may be with so many [past stand-ins](Self::past_stand_ins) that do not
+    /// answer. If they are fewer than the copies that its writer left, one of the others has evicted it.
+    pub fn may_hide_chunk(&self, silent: usize) -> bool {
+        silent >= self.replicas.into()
     }
 
     fn non_owners(&self, partition: Partition) -> impl Iterator<Item = u16> + '_ {
