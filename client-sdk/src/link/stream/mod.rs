@@ -10,6 +10,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
+use futures::{StreamExt, stream::FuturesUnordered};
 use headrace_fabric::Polling;
 use headrace_proto::{
     Error, PROTOCOL_VERSION, Result,
@@ -18,6 +19,7 @@ use headrace_proto::{
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
+    task::yield_now,
     time::Instant,
 };
 
@@ -63,12 +65,21 @@ struct Driver<S> {
     polling: Polling,
 }
 
+/// How long a driver that has more to do lets others run.
+enum Pause {
+    Brief,
+    ForAllOthers,
+}
+
 impl<S: AsyncRead + AsyncWrite + Unpin> Driver<S> {
     async fn run(mut self) {
         let ending = loop {
             match poll_fn(|context| self.turn(context)).await {
                 // Unlike a plain wake-up, this lets the reactor and the callers run first.
-                Ok(()) => tokio::task::yield_now().await,
+                Ok(Pause::Brief) => yield_now().await,
+                // With a waker of its own, a new call cannot cut it short. A link whose callers kept it busy would
+                // otherwise leave the other links one turn in sixty.
+                Ok(Pause::ForAllOthers) => _ = FuturesUnordered::from_iter([yield_now()]).next().await,
                 Err(ending) => break ending,
             }
         };
@@ -77,11 +88,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Driver<S> {
     }
 
     /// Ready when others should run before the next turn.
-    fn turn(&mut self, context: &mut Context) -> Poll<Result<(), Ending>> {
+    fn turn(&mut self, context: &mut Context) -> Poll<Result<Pause, Ending>> {
         let now = Instant::now();
         if self.calls.is_stale(now) {
             self.sharing.iter_mut().for_each(|sharing| sharing.release(|frame| self.outbox.announce(frame)));
-            return Poll::Ready(Ok(()));
+            return Poll::Ready(Ok(Pause::ForAllOthers));
         }
         let waited = self.calls.connection.expects_reply().then(|| now - self.calls.last_heard);
         let more_to_read = self.receive(context, now)?.is_ready();
@@ -99,8 +110,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Driver<S> {
         }
         self.calls.arm_timer(context);
         let waited = self.calls.connection.expects_reply().then(|| now - self.calls.last_heard);
-        let goes_on = more_to_read || waited.is_some_and(|waited| self.polling.goes_on(waited));
-        if goes_on { Poll::Ready(Ok(())) } else { Poll::Pending }
+        match waited {
+            _ if more_to_read => Poll::Ready(Ok(Pause::ForAllOthers)),
+            Some(waited) if self.polling.goes_on(waited) => Poll::Ready(Ok(Pause::Brief)),
+            _ => Poll::Pending,
+        }
     }
 
     /// Reads until the socket is empty, or until a caller has enough to verify while it is still in the cache.
