@@ -54,6 +54,7 @@ def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
                     contenders: dict[str, Contender] = {
                         **{name: partial(with_share_of_bytes, node, bench) for name, bench in ours.items()},
                         "fio": fio.alone(fio.job(cell, "randread")),
+                        **(fio.beside_busy_cores(fio.job(cell, "randread")) if cell.reaches(MIB) else {}),
                         **({"iperf3": network} if cell.reaches(MIB) else {}),
                         "nginx": partial(metered, [nginx], partial(random_ranges, setup, nginx_url, cell, working_set)),
                         # It reads and checks a whole MiB for any smaller range.

@@ -1,12 +1,11 @@
 """1 MiB gets from the drive: at even intervals, beside a writer and eviction, and on many connections."""
 
 import argparse
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import drive_gets
-from cells import GIB, MIB, even
+from cells import MIB, even
 from limits import Fio
 from lone_node import Node, start_drive_node
 from processes import BenchmarkError
@@ -16,7 +15,6 @@ from rounds import CALLS, P50, P99, QUANTILES, THROUGHPUT, Contender, Figures, S
 SECONDS = 0.8
 PEAK = even(MIB, 16)
 SHARE_OF_PEAK = 0.8
-LONGEST_SPIN_STEP = 5e-6
 WRITER_SHARE_OF_PEAK = 0.25
 WRITER = ["--keep=writer", "--writes=100", "--new-keys"]
 
@@ -52,27 +50,11 @@ def at_even_intervals(node: Node, flags: dict[str, list[str]], fio: Fio, report:
 
     title = f"gets at {SHARE_OF_PEAK:.0%} of peak, timed from when each was due"
     contenders: dict[str, Contender] = {name: partial(paced, it) for name, it in flags.items()}
-    peak = node.bench(PEAK, *flags[node.setup.networks()[0]])
-    contenders |= {"fio": paced_fio, "a loop that only spins": partial(spin, peak, node.setup.seconds)}
+    contenders["fio"] = paced_fio
     for name, figures in node.setup.interleave(contenders, "even").items():
         for heading, value in figures.items():
             report.add(title, heading, name, value)
         report.judge(title, "p99 / p50", name, figures[P99] / figures[P50], 3, at_most=True, applies=name in flags)
-
-
-def spin(peak: Figures, seconds: float) -> Figures:
-    """A server with this peak and no I/O, whose only delays are the times at which the machine does not run it."""
-    calls_per_s, latencies = SHARE_OF_PEAK * peak[CALLS], []
-    started = now = time.perf_counter()
-    for call in range(round(seconds * calls_per_s)):
-        due, work_left = started + call / calls_per_s, 1 / peak[CALLS]
-        while work_left > 0:
-            before, now = now, time.perf_counter()
-            work_left -= min(now - before, LONGEST_SPIN_STEP) if before >= due else 0
-        latencies.append(now - due)
-    latencies.sort()
-    quantiles = {heading: 1e6 * latencies[int(len(latencies) * quantile)] for heading, quantile in QUANTILES.items()}
-    return {"peak GiB/s": peak[THROUGHPUT], THROUGHPUT: len(latencies) * MIB / GIB / (now - started), **quantiles}
 
 
 def on_many_connections(node: Node, flags: dict[str, list[str]], count: int, report: Report) -> None:

@@ -1,6 +1,7 @@
 """What the drive and the network can do by themselves."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,7 +32,7 @@ class Fio:
     def job(self, cell: Cell, pattern: str, technique: Sequence[str] = BEST, path: Path | None = None) -> list[str]:
         split = ":".join(f"{size}/{100 // len(cell.sizes)}" for size in cell.whole_pages())
         flags = [f"--rw={pattern}", f"--bssplit={split}", f"--iodepth={cell.depth}", "--norandommap", "--randrepeat=0"]
-        return [*self.file(path), *technique, *flags, "--time_based", f"--runtime={round(1e3 * self.setup.seconds)}ms"]
+        return [*self.file(path), *technique, *flags, "--time_based", self.runtime()]
 
     def run(self, jobs: Sequence[Sequence[str]], launcher: Words = ()) -> list[Figures]:
         """The jobs run at the same time."""
@@ -39,10 +40,21 @@ class Fio:
         shared += ["--disk_util=0", "--lat_percentiles=1"]
         words = [*launcher, "fio", *shared, *(flag for job in jobs for flag in ["--name=job", *job])]
         text = self.setup.host.output(words, HUGE_PAGES)
-        return list(map(job_figures, json.loads(text[text.index("{") :])["jobs"]))
+        results = json.loads(text[text.index("{") :])["jobs"]
+        return [job_figures(job) for job in results if job["job options"].get("ioengine") != "cpuio"]
 
     def alone(self, job: Sequence[str], launcher: Words = ()) -> Contender:
         return lambda: self.run([job], launcher)[0]
+
+    def beside_busy_cores(self, job: Sequence[str]) -> dict[str, Contender]:
+        """A real drive loses nothing by this. A virtual one does if its host counts its work against the machine's."""
+        if self.setup.host.shell:
+            return {}
+        spinner = ["--ioengine=cpuio", "--cpuload=100", "--nice=19", "--time_based", self.runtime()]
+        return {"fio, every core busy": lambda: self.run([job, *[spinner] * len(os.sched_getaffinity(0))])[0]}
+
+    def runtime(self) -> str:
+        return f"--runtime={round(1e3 * self.setup.seconds)}ms"
 
 
 def job_figures(job: Any) -> Figures:

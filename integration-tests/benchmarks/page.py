@@ -47,9 +47,12 @@ def summary(text: str) -> str:
 
 
 def machine() -> str:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cpu = Path("/proc/cpuinfo").read_text()
+    model = re.search(r"model name\s*: (.*)", cpu)
+    # The width of its vectors sets the rate of the checksums.
+    name = (model[1] if model else platform.machine()) + ", AVX-512" * ("avx512vl" in cpu)
     kernel = ".".join(platform.release().split(".")[:2])
-    return f"{len(os.sched_getaffinity(0))} cores ({model[1] if model else platform.machine()}), Linux {kernel}"
+    return f"{len(os.sched_getaffinity(0))} cores ({name}), Linux {kernel}"
 
 
 def draw(report: Report, path: Path) -> None:

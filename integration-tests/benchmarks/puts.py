@@ -29,6 +29,7 @@ def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
                 **node.benches(cell, *new_keys),
                 **{f"Headrace, {name}, overwrites": overwrites[f"Headrace, {name}"] for name in setup.networks()},
                 "fio": fio.alone(fio.job(cell, "write")),
+                **fio.beside_busy_cores(fio.job(cell, "write")),
                 "iperf3": network,
             }
             results = setup.interleave(contenders, cell.name)
