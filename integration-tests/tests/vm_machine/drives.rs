@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use headrace::{BLOCK_BYTES, Bucket, Client, Kind, Transport};
+use headrace::{BLOCK_BYTES, Bucket, CHUNK_BYTES, Client, Kind, Transport};
 use headrace_integration_tests::{
-    Content, KIB, Node, PATIENCE, assert_fails, assert_mentions, eventually, expect_last_puts_after_tight_loops,
+    Content, KIB, Node, PATIENCE, assert_fails, assert_mentions, create_bucket, eventually,
+    expect_last_puts_after_tight_loops,
     vm::{Afterwards, DRIVES, shell},
 };
 use headrace_proto::connection::WINDOW;
@@ -144,6 +145,28 @@ async fn reads_that_hang_leave_their_client_the_other_drive_and_never_reach_a_re
         content.expect_at(&bucket, &key).await;
         assert!(buffers.iter().all(|buffer| **buffer == [7; 96 * KIB]));
     }
+}
+
+#[tokio::test]
+async fn reads_that_together_exceed_the_nodes_memory_all_end_after_a_stall() {
+    let _mapped = map_drives();
+    let node = spec().drive(MAPPED[0]).start();
+    let (mut config, content) = (node.config(), Content::new(1, CHUNK_BYTES));
+    (config.transport, config.flows) = (Transport::Tcp, 1);
+    let bucket = create_bucket(&Client::new(config).unwrap(), "stall").await.with_timeout(Duration::from_secs(60));
+    content.put(&bucket, "large").await;
+
+    shell(&format!("{DMSETUP} suspend first"));
+    let resume = Afterwards("DM_DISABLE_UDEV=1 dmsetup resume first");
+    // Different parts, so that they share no read.
+    let read = async |block: usize| {
+        let bytes = bucket.get_range("large", (block * BLOCK_BYTES) as u64..).await.unwrap().unwrap();
+        content.check_range(block * BLOCK_BYTES..CHUNK_BYTES, &bytes);
+    };
+    tokio::join!(join_all((1..=12).map(read)), async {
+        tokio::time::sleep(Duration::from_secs(10)).await;
+        drop(resume);
+    });
 }
 
 #[tokio::test]

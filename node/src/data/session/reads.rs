@@ -106,7 +106,8 @@ impl Session {
         Box::pin(job.within_deadline(bucket, miss)).await
     }
 
-    /// A read that a drive holds up lends its share to the session's other requests meanwhile.
+    /// A read that a drive holds up gives its share to the session's other requests. It does not wait to get it back,
+    /// since those may by then be waiting for its memory.
     async fn read_stored(
         &self,
         job: &Job,
@@ -114,7 +115,7 @@ impl Session {
         blocks: &Range<u32>,
     ) -> Result<(Option<Blocks>, Permit)> {
         let (store, len) = (&self.node.store, blocks.len() * BLOCK_BYTES);
-        let share = self.take_share(job, len).await?;
+        let mut share = self.take_share(job, len).await?;
         let read = pin!(async {
             match job.target.take() {
                 Some(target) => Box::pin(store.read_into(chunk, blocks.clone(), target)).await.1,
@@ -127,9 +128,9 @@ impl Session {
         tokio::select! {
             biased;
             found = &mut read => return Ok((found?, share)),
-            () = self.clock.until(is_held_up) => drop(share),
+            () = self.clock.until(is_held_up) => drop(share.split(len)),
         }
-        Ok((read.await?, Box::pin(self.take_share(job, len)).await?))
+        Ok((read.await?, share))
     }
 }
 

@@ -183,6 +183,22 @@ fn a_bucket_at_its_quota_takes_writes_while_one_of_its_drives_hangs() {
 }
 
 #[test]
+fn a_write_that_only_a_hung_drive_could_make_room_for_is_refused() {
+    let (rig, switches) = faulty(&[64 * MIB]);
+    let policy = BucketPolicy { id: BUCKET, quota_bytes: Some(5 * MIB as u64), when_full: WhenFull::Evict };
+    rig.store().set_buckets(&[policy]);
+    let oldest = rig.run(async |client| client.put_many(BUCKET, "", 1, 3 * MIB).await).remove(0);
+    std::thread::scope(|scope| {
+        let _hang = switches.hang();
+        scope.spawn(|| rig.run(async move |client| drop(client.0.read(oldest.chunk(0), 1..2).await)));
+        eventually("the read hangs", || switches.hung.load(SeqCst) > 0);
+        let put = scope.spawn(|| rig.run(async |client| client.put(&Object::new(BUCKET, "new", 3 * MIB)).await));
+        eventually("the put ends", || put.is_finished());
+        assert!(put.join().unwrap().unwrap_err().message().contains("too slow"));
+    });
+}
+
+#[test]
 fn one_bad_page_costs_only_the_small_chunks_that_share_it() {
     let (rig, switches) = faulty(&[32 * MIB]);
     rig.run(async move |client| {
