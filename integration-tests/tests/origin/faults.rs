@@ -5,8 +5,8 @@ use std::time::Duration;
 use futures::future::join_all;
 use headrace::Kind;
 use headrace_integration_tests::{
-    KIB, MIB, assert_fails, eventually,
-    origins::{Fault, node_spec},
+    Content, KIB, MIB, assert_fails, create_bucket_with, eventually,
+    origins::{Fault, Web, node_spec},
 };
 
 use crate::Site;
@@ -81,6 +81,31 @@ async fn a_stalled_origin_gets_few_requests_and_holds_up_no_hit() {
     let patient = site.bucket.with_timeout(Duration::from_secs(3600));
     tokio::select! {
         _ = join_all(keys.iter().map(|key| patient.get(key))) => panic!("the origin answered"),
+        () = meanwhile => {}
+    }
+}
+
+#[tokio::test]
+async fn an_origin_that_stalls_midway_holds_up_no_other() {
+    let site = Site::on(node_spec().flag("--origin-stall", "1h").start(), |_| ()).await;
+    let (healthy, content) = (Web::start(), Content::new(1, MIB));
+    healthy.put("cold", content.bytes());
+    let other = create_bucket_with(&site.node.client(), healthy.settings("other")).await;
+    let keys: Vec<_> = (0..8).map(|number| number.to_string()).collect();
+    keys.iter().for_each(|key| _ = site.publish(key, 2, 4 * MIB));
+    site.web.misbehave(|request| request.is_get.then_some(Fault::StallMidway));
+    let meanwhile = async {
+        let mut gets = 0;
+        eventually("every fetch has started", async || {
+            gets += site.web.take_gets();
+            gets >= keys.len()
+        })
+        .await;
+        content.expect_at(&other, "cold").await;
+    };
+    let patient = site.bucket.with_timeout(Duration::from_secs(3600));
+    tokio::select! {
+        _ = join_all(keys.iter().map(|key| patient.get_range(key, ..1))) => panic!("the origin answered"),
         () = meanwhile => {}
     }
 }

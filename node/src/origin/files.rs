@@ -13,10 +13,7 @@ use headrace_proto::{Error, Kind, Result, unix_ms};
 use parking_lot::Mutex;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
-use super::{
-    address::Address,
-    source::{Description, off_runtime},
-};
+use super::{address::Address, source::Description, threads::off_runtime};
 
 /// File times advance in steps of up to 10 ms, so those of a younger file may stay the same through another write.
 const SETTLED_MS: u64 = 20;
@@ -31,6 +28,7 @@ pub struct Files {
 }
 
 pub struct Opened {
+    pub origin: Arc<Files>,
     file: File,
     offset: u64,
     pub description: Description,
@@ -43,17 +41,26 @@ pub fn root(text: &str) -> Result<PathBuf, String> {
 }
 
 impl Files {
-    /// Blocks.
-    pub fn new(address: &Address, roots: Vec<PathBuf>) -> Result<Self> {
-        let files = Self { folder: Path::new("/").join(&address.prefix), roots, last_large: Mutex::default() };
-        files.base().and_then(|base| fs::read_dir(base).map_err(|error| files.failure(&error)))?;
+    pub async fn new(address: &Address, roots: Vec<PathBuf>) -> Result<Arc<Self>> {
+        let folder = Path::new("/").join(&address.prefix);
+        let files = Arc::new(Self { folder, roots, last_large: Mutex::default() });
+        files.blocking(|files| fs::read_dir(files.base()?).map(drop).map_err(|error| files.failure(&error))).await?;
         Ok(files)
+    }
+
+    /// Runs the calls that block.
+    pub async fn blocking<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(Arc<Self>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let files = self.clone();
+        off_runtime(&self.folder, move || work(files)).await
     }
 
     /// `None` unless there is a regular file of that name.
     pub async fn open(self: &Arc<Self>, key: &str, offset: u64) -> Result<Option<Opened>> {
-        let (files, key) = (self.clone(), key.to_owned());
-        off_runtime(move || {
+        let key = key.to_owned();
+        self.blocking(move |files| {
             let Some((path, _)) = files.resolve(&key)?.filter(|(_, metadata)| metadata.is_file()) else {
                 return Ok(None);
             };
@@ -61,7 +68,7 @@ impl Files {
             let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
             let opened = openat2(CWD, &path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).map(File::from);
             let opened = opened.map_err(io::Error::from).and_then(|file| Ok((settled(&file)?, file)));
-            Ok(files.found(opened)?.map(|(description, file)| Opened { file, offset, description }))
+            Ok(files.found(opened)?.map(|(description, file)| Opened { origin: files, file, offset, description }))
         })
         .await
     }

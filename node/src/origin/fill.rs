@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, watch};
 
 use super::{
-    source::{Body, Source, off_runtime},
+    source::{Body, Source},
     within,
 };
 use crate::node::{Node, stopping};
@@ -146,7 +146,8 @@ impl Node {
             return Ok(Landed::Replaced);
         };
         // Only now, so that an origin that does not answer holds no memory.
-        let _memory = self.origins.memory.acquire_many(len as u32).await;
+        let _memory =
+            (source.memory.acquire_many(len as u32).await, self.origins.memory.acquire_many(len as u32).await);
         let incoming = self.store.reserve(chunk, len).await?;
         let incoming = match within(FETCH_LIMIT, receive(body, incoming)).await {
             Ok(Some(incoming)) => incoming,
@@ -200,7 +201,10 @@ async fn receive(body: Body, mut incoming: Incoming) -> Result<Option<Incoming>>
     match body {
         Body::Cloud(download) => download.read(&mut incoming.buffer[payload]).await.map(|()| Some(incoming)),
         Body::File(file) => {
-            off_runtime(move || Ok(file.read(&mut incoming.buffer[payload])?.then_some(incoming))).await
+            file.origin
+                .clone()
+                .blocking(move |_| Ok(file.read(&mut incoming.buffer[payload])?.then_some(incoming)))
+                .await
         }
     }
 }

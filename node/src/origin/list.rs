@@ -15,7 +15,7 @@ use object_store::{
 
 use super::{
     cloud::Cloud,
-    source::{Backend, Description, PATIENCE, Source, off_runtime},
+    source::{Backend, Description, PATIENCE, Source},
     within,
 };
 use crate::node::Node;
@@ -139,8 +139,8 @@ impl Source {
                 let description = match &self.backend {
                     Backend::Cloud(_) => described.remove(&name).flatten(),
                     Backend::Files(files) => {
-                        let (files, key) = (files.clone(), name.clone());
-                        off_runtime(move || Ok(files.describe(&key))).await?
+                        let key = name.clone();
+                        files.blocking(move |files| Ok(files.describe(&key))).await?
                     }
                 };
                 entries.extend(description.map(|description| (name, Some(description))));
@@ -152,8 +152,8 @@ impl Source {
     async fn folder(&self, name: &str, query: &Query) -> Result<Folder> {
         let (names, described) = match &self.backend {
             Backend::Files(files) => {
-                let (files, name) = (files.clone(), name.to_owned());
-                (off_runtime(move || files.names(&name)).await?, Entries::new())
+                let name = name.to_owned();
+                (files.blocking(move |files| files.names(&name)).await?, Entries::new())
             }
             Backend::Cloud(cloud) => {
                 let path = Path::parse(format!("{}{name}", self.address.prefix)).unwrap_or_default();

@@ -11,6 +11,7 @@ mod heads;
 mod list;
 mod read_ahead;
 mod source;
+mod threads;
 
 use std::{
     collections::HashMap,
@@ -24,7 +25,7 @@ use clap::Args;
 use headrace_proto::{BucketId, CHUNK_BYTES, Error, Kind, Partition, Result, grpc::BucketInfo};
 use headrace_store::Store;
 use parking_lot::Mutex;
-use tokio::sync::{MutexGuard, Semaphore};
+use tokio::sync::{MutexGuard, OnceCell, Semaphore};
 
 pub use self::heads::expiry;
 use self::{address::Address, fill::Flights, read_ahead::Sizes, source::Source};
@@ -55,7 +56,7 @@ pub struct OriginSettings {
 /// What all read-through buckets on this node share.
 pub struct Origins {
     settings: OriginSettings,
-    sources: Mutex<HashMap<BucketId, Arc<Source>>>,
+    sources: Mutex<HashMap<BucketId, Arc<OnceCell<Arc<Source>>>>>,
     flights: Flights,
     sizes: Sizes,
     /// Fills take at most half of the transfer pool, so that hits go on beside a slow origin.
@@ -75,7 +76,7 @@ impl Origins {
             sources: Mutex::default(),
             flights: Flights::default(),
             sizes: Sizes::default(),
-            memory: Semaphore::new((store.transfer_pool().capacity_bytes() / 2).max(CHUNK_BYTES)),
+            memory: Semaphore::new(memory_bytes(store, 4)),
             head_turns: (0..HEAD_TURNS).map(|_| Default::default()).collect(),
             copies: Semaphore::new(COPIES),
             fetches: AtomicU64::default(),
@@ -90,6 +91,10 @@ impl Origins {
         Source::probe(address, &self.settings).await
     }
 
+    fn opened(&self, bucket: BucketId) -> Option<Arc<Source>> {
+        self.sources.lock().get(&bucket)?.get().cloned()
+    }
+
     /// Keeps a check and a pin of one key from undoing each other, since each rewrites the whole head.
     pub async fn head_turn(&self, bucket: &BucketInfo, key: &str) -> MutexGuard<'_, ()> {
         self.head_turns[Partition::of_key(bucket.bucket_id(), key).index() % HEAD_TURNS].lock().await
@@ -99,20 +104,24 @@ impl Origins {
 impl Node {
     /// Made on first use, because another node may have admitted the bucket.
     async fn source(&self, bucket: &BucketInfo) -> Result<Arc<Source>> {
-        if let Some(source) = self.origins.sources.lock().get(&bucket.bucket_id()) {
-            return Ok(source.clone());
+        if let Some(source) = self.origins.opened(bucket.bucket_id()) {
+            return Ok(source);
         }
-        let (address, settings) = (Address::of(bucket)?, self.origins.settings.clone());
-        let _one_at_a_time = self.origins.head_turn(bucket, "").await;
-        if let Some(source) = self.origins.sources.lock().get(&bucket.bucket_id()) {
-            return Ok(source.clone());
-        }
-        let source = Arc::new(self.on_tokio(async move { Source::open(address, &settings).await }).await?);
-        let (catalog, mut sources) = (self.cluster.catalog(), self.origins.sources.lock());
-        sources.retain(|&id, _| catalog.bucket(id).is_ok());
-        sources.insert(bucket.bucket_id(), source.clone());
-        Ok(source)
+        let cell = {
+            let (catalog, mut sources) = (self.cluster.catalog(), self.origins.sources.lock());
+            sources.retain(|&id, _| catalog.bucket(id).is_ok());
+            sources.entry(bucket.bucket_id()).or_default().clone()
+        };
+        let (address, settings, bytes) =
+            (Address::of(bucket)?, self.origins.settings.clone(), memory_bytes(&self.store, 3));
+        let open = || self.on_tokio(async move { Source::open(address, &settings, bytes).await.map(Arc::new) });
+        cell.get_or_try_init(open).await.cloned()
     }
+}
+
+/// So many eighths of the transfer pool, but room for a chunk.
+fn memory_bytes(store: &Store, eighths: usize) -> usize {
+    (store.transfer_pool().capacity_bytes() / 8 * eighths).max(CHUNK_BYTES)
 }
 
 pub fn too_slow() -> Error {

@@ -54,7 +54,7 @@ impl Node {
         if !ahead.clone().take(MAX_CHUNKS_AHEAD).any(|index| is_missing(&index)) {
             return;
         }
-        let Some(source) = self.origins.sources.lock().get(&chunk.bucket).cloned() else { return };
+        let Some(source) = self.origins.opened(chunk.bucket) else { return };
         let is_wanted = |index: &u32| is_missing(index) && !self.origins.flights.has(at(*index));
         let behind = (0..chunk.index).rev().take(reach as usize).filter(is_mine);
         let run = behind.take(MAX_CHUNKS_AHEAD).take_while(|index| !is_wanted(index)).count();

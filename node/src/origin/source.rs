@@ -21,8 +21,6 @@ use crate::node::stopping;
 
 /// How long a check, or a page of a listing, may take with its retries. It is below a client's usual deadline.
 pub const PATIENCE: Duration = Duration::from_secs(25);
-/// Half of Tokio's threads for blocking calls. A dead mount never gives one back, and the index and DNS need them too.
-const MAX_BLOCKED_THREADS: usize = 256;
 
 pub struct Source {
     pub address: Address,
@@ -30,6 +28,8 @@ pub struct Source {
     pub fetches: Arc<Semaphore>,
     /// Apart from `fetches`, so that opening a cached object does not wait behind a warm-up.
     pub checks: Semaphore,
+    /// Its part of the memory for fills, so that one which stalls midway leaves some to other origins.
+    pub memory: Semaphore,
     /// Whether the store refused the last chunk, in which case one fetched ahead would be fetched in vain.
     pub is_refused: AtomicBool,
 }
@@ -87,13 +87,14 @@ impl From<&ObjectMeta> for Description {
 }
 
 impl Source {
-    pub async fn open(address: Address, settings: &OriginSettings) -> Result<Self> {
+    pub async fn open(address: Address, settings: &OriginSettings, memory_bytes: usize) -> Result<Self> {
         let requests = settings.requests.get().into();
         Ok(Self {
             backend: within(PATIENCE, Backend::open(&address, settings, true)).await?,
             address,
             fetches: Arc::new(Semaphore::new(requests)),
             checks: Semaphore::new(requests),
+            memory: Semaphore::new(memory_bytes),
             is_refused: AtomicBool::new(false),
         })
     }
@@ -140,28 +141,15 @@ impl Backend {
         let (address, settings) = (address.clone(), settings.clone());
         // Both kinds read files: the one its folder, the other its keys and the system's certificates.
         if address.scheme == Scheme::File {
-            return off_runtime(move || Files::new(&address, settings.roots)).await.map(|it| Self::Files(it.into()));
+            return Files::new(&address, settings.roots).await.map(Self::Files);
         }
         let cloud = tokio::task::spawn_blocking(move || Cloud::new(&address, settings.stall, is_patient));
         cloud.await.map_err(|_| stopping())?.map(Self::Cloud)
     }
 }
 
-/// Makes calls into a file origin. Each keeps its place until it ends, even if its caller has given up.
-pub async fn off_runtime<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    static PLACES: Semaphore = Semaphore::const_new(MAX_BLOCKED_THREADS);
-    let place = PLACES.acquire().await;
-    let work = move || {
-        let _held = place;
-        work()
-    };
-    tokio::task::spawn_blocking(work).await.map_err(|_| stopping())?
-}
-
 #[cfg(test)]
 mod tests {
-    use futures::FutureExt;
-
     use super::*;
 
     /// Cached chunks are stored under these values.
@@ -172,20 +160,5 @@ mod tests {
         };
         assert_eq!(version(Some("etag")), "7f40815c4f771579b3846229a45d0480");
         assert_eq!(version(None), "5a64117018b19b76d20b9cf2cbe6748e");
-    }
-
-    #[tokio::test]
-    async fn calls_into_a_dead_mount_leave_threads_for_the_rest_of_the_node() {
-        let mount = Arc::new(tokio::sync::RwLock::new(()));
-        let _dead = mount.write().await;
-        for _ in 0..1000 {
-            let mount = mount.clone();
-            let call = off_runtime(move || {
-                let _answer = mount.blocking_read();
-                Ok(())
-            });
-            assert!(tokio::task::unconstrained(call).now_or_never().is_none());
-        }
-        assert!(tokio::time::timeout(Duration::from_secs(60), tokio::task::spawn_blocking(|| ())).await.is_ok());
     }
 }
