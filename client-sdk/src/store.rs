@@ -22,8 +22,8 @@ use futures::{
 };
 use object_store::{
     Attributes, CopyMode, CopyOptions, Error, GetOptions, GetRange, GetResult, GetResultPayload, ListResult,
-    MultipartUpload, ObjectMeta, ObjectStore, PutMode, PutMultipartOptions, PutOptions, PutPayload, PutResult, Result,
-    UploadPart, path::Path,
+    MultipartUpload, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, PutMultipartOptions, PutOptions, PutPayload,
+    PutResult, RenameOptions, RenameTargetMode, Result, UploadPart, path::Path,
 };
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
@@ -160,6 +160,18 @@ impl ObjectStore for HeadraceStore {
             writer.write(piece).await.map_err(failed(to))?;
         }
         finish(to, writer, if_absent).await.map(drop)
+    }
+
+    /// Deletes only what it has stored elsewhere. An immutable bucket keeps what it has at `to`, so that is an error.
+    async fn rename_opts(&self, from: &Path, to: &Path, options: RenameOptions) -> Result<()> {
+        let is_exclusive = options.target_mode == RenameTargetMode::Create;
+        if from == to && !is_exclusive {
+            return self.head(from).await.map(drop);
+        }
+        let is_exclusive = is_exclusive || self.0.known_info().await.map_err(failed(to))?.immutable;
+        let mode = if is_exclusive { CopyMode::Create } else { CopyMode::Overwrite };
+        self.copy_opts(from, to, CopyOptions { mode, extensions: options.extensions }).await?;
+        self.delete(from).await
     }
 }
 

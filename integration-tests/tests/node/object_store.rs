@@ -2,8 +2,8 @@
 //!
 //! Left out are the cases for `MultipartStore` and `PaginatedListStore`, optional traits that the adapter lacks.
 
-use headrace::store::HeadraceStore;
-use headrace_integration_tests::{Node, create_bucket};
+use headrace::{BucketInfo, store::HeadraceStore};
+use headrace_integration_tests::{Node, create_bucket, create_bucket_with};
 use object_store::{ObjectStore, ObjectStoreExt, integration};
 
 #[tokio::test]
@@ -51,4 +51,19 @@ async fn keys_that_are_no_paths_do_not_break_a_listing() {
     }
     let listed = futures::TryStreamExt::try_collect::<Vec<_>>(HeadraceStore::new(bucket).list(None)).await.unwrap();
     assert_eq!(listed.iter().map(|meta| meta.location.as_ref()).collect::<Vec<_>>(), ["a/fine"]);
+}
+
+#[tokio::test]
+async fn a_rename_never_deletes_the_only_copy() {
+    let node = Node::start();
+    for immutable in [false, true] {
+        let settings = BucketInfo { name: format!("immutable-{immutable}"), immutable, ..Default::default() };
+        let bucket = create_bucket_with(&node.client(), settings).await;
+        let (store, [a, b]) = (HeadraceStore::new(bucket.clone()), ["a".into(), "b".into()]);
+        bucket.put("a", "first").await.unwrap();
+        bucket.put("b", "second").await.unwrap();
+        store.rename(&a, &a).await.unwrap();
+        assert_eq!(store.rename(&a, &b).await.is_err(), immutable);
+        assert_eq!(bucket.get(if immutable { "a" } else { "b" }).await, Ok(Some("first".into())));
+    }
 }
