@@ -30,6 +30,8 @@ async fn replace_every_node_under_load(replicas: u8) {
         stock.check().await;
     }
     traffic.finish().await;
+    let is_left = |map: &headrace_proto::placement::Map| map.members.len() == cluster.nodes.len();
+    wait_until("the drained nodes leave the map without a grace period", || cluster.nodes[0].map().filter(is_left));
     assert!(used_bytes(&client).await.iter().all(|used| *used >= stock.bytes()));
 }
 

@@ -37,12 +37,14 @@ pub struct View {
     pub marks: BTreeMap<NodeId, Mark>,
 }
 
-/// What an operator has said about a node.
+/// What has been said about a node, mostly by an operator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Mark {
     Drain,
     /// It is powered off. It must not register or serve until it has a map without itself.
     Forget,
+    /// The node's own word, in place of `Drain`, that it has also handed over what it held as a stand-in.
+    Drained,
 }
 
 impl View {
@@ -168,14 +170,14 @@ impl Planner {
 
     fn candidate(&self, now: Duration, map: &Map, member: &Member) -> Option<Candidate> {
         let mark = self.view.marks.get(&member.id);
-        let draining = mark == Some(&Mark::Drain);
+        let draining = matches!(mark, Some(Mark::Drain | Mark::Drained));
         let registration = self.view.registered.get(&member.id);
         let missing_for = self.missing_since.get(&member.id).map(|since| now.saturating_sub(*since));
         let state = match missing_for {
             _ if mark == Some(&Mark::Forget) => return None,
             Some(time) if member.state == MemberState::Absent => {
                 if (time >= self.timing.grace && self.believes_missing(now, time))
-                    || (draining && map.owns_nothing(member.id))
+                    || (mark == Some(&Mark::Drained) && map.owns_nothing(member.id))
                 {
                     return None;
                 }
@@ -200,4 +202,27 @@ impl Planner {
 fn is_copying(map: &Map, partition: Partition, node: NodeId, since: u64) -> bool {
     let mut owners = map.owners(partition).iter();
     owners.any(|owner| !owner.complete && owner.since == since && map.member(owner.member).id == node)
+}
+
+#[cfg(test)]
+mod tests {
+    use headrace_proto::ClusterId;
+
+    use super::*;
+
+    #[test]
+    fn an_absent_node_that_owns_nothing_keeps_its_place_until_it_is_drained() {
+        let (name, address, zone) = Default::default();
+        let owner =
+            Member { id: NodeId(1), incarnation: 1, name, address, zone, capacity_bytes: 1, state: MemberState::Up };
+        let absent = Member { id: NodeId(2), state: MemberState::Absent, ..owner.clone() };
+        let mut map = Map::lone(ClusterId(1), owner);
+        map.members.push(absent.clone());
+        let second = Duration::from_secs(1);
+        let mut planner = Planner::new(Timing { lease: second, fence: second, grace: 600 * second }, NodeId(1));
+        for (mark, stays) in [(Mark::Drain, true), (Mark::Drained, false)] {
+            planner.observe(second, View { epoch: 1, marks: [(absent.id, mark)].into(), ..View::default() }, &map);
+            assert_eq!(planner.candidate(second, &map, &absent).is_some(), stays);
+        }
+    }
 }

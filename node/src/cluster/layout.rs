@@ -166,6 +166,7 @@ mod tests {
         );
         assert_stored_as(Mark::Drain, b"\x01\x00");
         assert_stored_as(Mark::Forget, b"\x01\x01");
+        assert_stored_as(Mark::Drained, b"\x01\x02");
         // The epoch that a node has cleared.
         assert_stored_as(300u64, b"\x01\xac\x02");
     }

@@ -188,15 +188,18 @@ impl Membership {
         }
     }
 
+    /// Whether this node is draining and has no partition left.
+    pub fn has_given_up_all(&self, map: &Map) -> bool {
+        self.index_in(map).is_some_and(|me| map.member(me).state == MemberState::Draining) && map.owns_nothing(self.id)
+    }
+
     pub fn status(&self) -> MemberStatus {
         let (map, progress) = (self.map(), *self.progress.borrow());
-        let me = self.index_in(&map);
-        let is_draining = me.is_some_and(|me| map.member(me).state == MemberState::Draining);
         MemberStatus {
             epoch: map.epoch,
             fenced: !self.gate.is_confirmed(),
             caught_up: progress.is_caught_up && !progress.is_stopping,
-            drained: is_draining && progress.strays_gone_in == map.epoch && map.owns_nothing(self.id),
+            drained: self.has_given_up_all(&map) && progress.strays_gone_in == map.epoch,
             etcd_problem: self.etcd_problem.borrow().as_ref().map(Error::to_string),
             copied_bytes: self.throttle.passed_bytes(),
         }

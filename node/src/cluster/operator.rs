@@ -37,7 +37,7 @@ impl Membership {
         self.check_cluster(&contents.summary)?;
         let (view, mut map) = (contents.view(self.charter.cluster), Map::clone(&self.map()));
         find(&map, node)?;
-        if view.marks.get(&node) == Some(&Mark::Drain) {
+        if matches!(view.marks.get(&node), Some(Mark::Drain | Mark::Drained)) {
             return Ok(());
         }
         if view.registered.get(&node).is_none_or(|member| member.state == MemberState::Absent) {
@@ -76,8 +76,18 @@ impl Membership {
 
     pub async fn cancel_drain(&self, node: NodeId) -> Result<()> {
         let key = self.etcd.node_key(MARKS, node);
-        let is_draining = Compare::value(key.clone(), CompareOp::Equal, layout::encode(&Mark::Drain));
+        let is_draining = Compare::value(key.clone(), CompareOp::NotEqual, layout::encode(&Mark::Forget));
         self.etcd.commit([is_draining], [TxnOp::delete(key, None)]).await.map(drop)
+    }
+
+    /// Lets the map drop this node as soon as it is switched off. Call only once it holds nothing by `map`.
+    pub async fn mark_if_drained(&self, map: &Map) -> Result<()> {
+        if self.has_given_up_all(map) && self.view.borrow().marks.get(&self.id) != Some(&Mark::Drained) {
+            let key = self.etcd.node_key(MARKS, self.id);
+            let is_draining = Compare::value(key, CompareOp::Equal, layout::encode(&Mark::Drain));
+            self.etcd.commit([is_draining], [self.mark(self.id, Mark::Drained)]).await?;
+        }
+        Ok(())
     }
 
     /// Waits out the lease of a node that has only just been switched off.

@@ -75,6 +75,9 @@ impl Membership {
             let heads = page.heads.iter().map(|(_, at, head)| self.store.detach_head(at.bucket, &at.key, head.version));
             try_join_all(heads).await?;
         }
+        if staying.is_empty() {
+            self.mark_if_drained(map).await?;
+        }
         Ok(staying.is_empty())
     }
 

@@ -132,8 +132,9 @@ impl World {
             Fault::Drain => {
                 let may_drain = self.etcd.map.as_ref().is_some_and(|map| check_drain(map, node, 0, false).is_ok());
                 match self.etcd.marks.get(&node) {
-                    Some(Mark::Drain) => _ = self.etcd.marks.remove(&node),
-                    None if may_drain => _ = self.etcd.marks.insert(node, Mark::Drain),
+                    Some(Mark::Drained) => _ = self.etcd.marks.remove(&node),
+                    // These nodes hold no chunks, so they have none to hand over.
+                    None if may_drain => _ = self.etcd.marks.insert(node, Mark::Drained),
                     _ => {}
                 }
                 self.announce();
