@@ -247,8 +247,11 @@ impl Put {
         }
         if !failures.is_empty() {
             let stand_ins: Vec<_> = step.view.stand_ins(partition).collect();
+            // Also for the owners that are absent, since readers count on a copy for each replica.
+            let mut missing = failures.len() + usize::from(step.view.map.replicas).saturating_sub(wanted);
             for node in stand_ins {
-                if !failures.is_empty() && write(node).await.is_ok() {
+                if missing > 0 && write(node).await.is_ok() {
+                    missing -= 1;
                     failures.pop();
                 }
             }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures::future::try_join_all;
 use headrace_proto::{
-    ChunkId, Error, Head, Kind, NodeId, Partition, Result, Version,
+    ChunkId, Error, Head, Kind, Partition, Result, Version,
     grpc::{BucketInfo, MAX_LOOKUP_KEYS, ReleaseReply, ReleaseRequest},
     unix_ms,
 };
@@ -50,9 +50,10 @@ impl Node {
         let members = map.owners(partition).iter().map(|owner| owner.member).chain(map.past_stand_ins(partition));
         // Any node would answer by fetching from the origin, so only the one that should is asked.
         let members = members.take(if bucket.origin.is_some() { 1 } else { usize::MAX });
-        let peers: Vec<NodeId> = members.map(|member| map.member(member).id).filter(|&id| id != self.id).collect();
-        let mut failure = None;
-        for peer in peers {
+        let peers: Vec<_> = members.filter(|&member| map.member(member).id != self.id).collect();
+        let (mut failure, mut silent) = (None, 0);
+        for member in peers {
+            let (peer, is_owner) = (map.member(member).id, map.placement(partition).owner(Some(member)).is_some());
             let _copying = self.origins.copies.acquire().await;
             if self.store.has_chunk(chunk) {
                 return Ok(true);
@@ -61,7 +62,10 @@ impl Node {
             match self.on_tokio(async move { client.read_chunk(peer, id.id()).await }).await {
                 Ok(Some((bytes, sums))) => return self.store.write_copy(chunk, &sums, &bytes).await.map(|()| true),
                 Ok(None) => {}
-                Err(error) => failure = Some(error),
+                Err(error) => {
+                    silent += usize::from(!is_owner);
+                    failure = (is_owner || map.may_hide_chunk(silent)).then_some(error).or(failure);
+                }
             }
         }
         failure.filter(|error| bucket.origin.is_none() || error.kind() == Kind::Origin).map_or(Ok(false), Err)
