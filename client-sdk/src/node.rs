@@ -262,7 +262,8 @@ impl Node {
         {
             return Ok(Err(error.clone()));
         }
-        let opened = self.rails.connect(&self.shared, self.channel(), self.id).await?;
+        let is_first = !self.state.lock().is_on_rdma();
+        let opened = self.rails.connect(&self.shared, self.channel(), self.id, is_first).await?;
         let setback = &mut self.state.lock().setback;
         let pause = setback.as_ref().map_or(RDMA_PAUSES[0], |earlier| RDMA_PAUSES[1].min(2 * earlier.pause));
         *setback = opened.as_ref().err().map(|error| Setback { error: error.clone(), at: Instant::now(), pause });

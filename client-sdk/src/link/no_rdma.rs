@@ -36,7 +36,7 @@ impl Rails {
         0
     }
 
-    pub async fn connect(&self, _: &Arc<Shared>, _: Channel, _: NodeId) -> Result<Result<(Link, String)>> {
+    pub async fn connect(&self, _: &Arc<Shared>, _: Channel, _: NodeId, _: bool) -> Result<Result<(Link, String)>> {
         Ok(Err(Error::invalid("this build has no RDMA; build it with the `rdma` feature")))
     }
 }

@@ -18,6 +18,7 @@ use futures::{
 use headrace_fabric::{Scatter, verbs::Events};
 use headrace_proto::{
     Error, Result,
+    connection::HEARTBEAT,
     frame::{Delivery, Frame, Received, Reply, malformed},
     grpc::RdmaLink,
 };
@@ -34,8 +35,9 @@ use crate::link::{
     calls::{Call, Calls, Ending},
 };
 
-/// How long an overdue call waits for its reply. After that the queue pair is destroyed, which fails its other calls.
-const GRACE: Duration = Duration::from_millis(250);
+/// How long an overdue call waits for its reply, which a node sends at its next heartbeat. After that the queue pair is
+/// destroyed, which fails its other calls.
+const GRACE: Duration = HEARTBEAT.saturating_add(Duration::from_millis(250));
 /// Calls wait unsent beyond this, where they are cheap to cancel and safe to send elsewhere.
 const UNSENT_BYTES: usize = 16 << 10;
 

@@ -36,6 +36,7 @@ const PAIRS_PER_ATTEMPT: usize = 2;
 /// The pairs of a local NIC and one node's NIC. Successive links take them in turn.
 pub(crate) struct Rails {
     tries: Mutex<HashMap<(Gid, Gid), u32>>,
+    last_good: Mutex<Option<(Gid, Gid)>>,
     count: AtomicUsize,
     bounce_share: Arc<Semaphore>,
 }
@@ -49,7 +50,7 @@ struct Rail {
 impl Default for Rails {
     fn default() -> Self {
         let bounce_share = Arc::new(Semaphore::new(staging::BOUNCE_BYTES_PER_NODE));
-        Self { tries: Mutex::default(), count: 0.into(), bounce_share }
+        Self { tries: Mutex::default(), last_good: Mutex::default(), count: 0.into(), bounce_share }
     }
 }
 
@@ -65,6 +66,7 @@ impl Rails {
         shared: &Arc<Shared>,
         channel: Channel,
         node: NodeId,
+        is_first: bool,
     ) -> Result<Result<(Link, String)>> {
         let opening = shared.clone();
         let opened = match blocking(move || opening.rdma.open(&opening.config)).await {
@@ -80,7 +82,7 @@ impl Rails {
         }
 
         let mut failure = Error::unavailable(format!("on the node, {}", offer.fault()));
-        let rails = match self.order(&opened.nics, &offer.gids) {
+        let rails = match self.order(&opened.nics, &offer.gids, is_first) {
             Ok(rails) => rails,
             Err(error) => return Ok(Err(error)),
         };
@@ -96,7 +98,10 @@ impl Rails {
                 may_pull,
             };
             match timeout(SILENCE, rail.connect(&mut client, staging)).await {
-                Ok(Ok(link)) => return Ok(Ok((link, path))),
+                Ok(Ok(link)) => {
+                    *self.last_good.lock() = Some((rail.local, rail.remote));
+                    return Ok(Ok((link, path)));
+                }
                 Ok(Err(error)) => failure = Error::unavailable(format!("no RDMA from {path}: {error}")),
                 Err(_) => failure = Error::unavailable(format!("no RDMA from {path}: nothing came back")),
             }
@@ -105,7 +110,8 @@ impl Rails {
     }
 
     /// The least tried first, then those within a subnet, then at random, which spreads clients over a node's NICs.
-    fn order(&self, nics: &[Arc<Nic>], offered: &[String]) -> Result<Vec<Rail>> {
+    /// But calls wait for a node's first link, so that one starts with a pair that has worked.
+    fn order(&self, nics: &[Arc<Nic>], offered: &[String], is_first: bool) -> Result<Vec<Rail>> {
         let remote: Vec<Gid> = offered.iter().filter_map(|gid| gid.parse().ok()).collect();
         let Some(&near) = remote.first() else { return Ok(Vec::new()) };
         let mut down = None;
@@ -123,9 +129,10 @@ impl Rails {
         let mut rails: Vec<_> = verbs::pair_up(&local, &remote).into_iter().map(rail).collect();
         self.count.store(rails.len(), Relaxed);
         fastrand::shuffle(&mut rails);
-        let tries = self.tries.lock();
+        let (tries, safest) = (self.tries.lock(), self.last_good.lock().filter(|_| is_first));
         rails.sort_by_key(|rail| {
-            (tries.get(&(rail.local, rail.remote)).copied(), !verbs::share_subnet(rail.local, rail.remote))
+            let pair = (rail.local, rail.remote);
+            (Some(pair) != safest, tries.get(&pair).copied(), !verbs::share_subnet(rail.local, rail.remote))
         });
         Ok(rails)
     }
