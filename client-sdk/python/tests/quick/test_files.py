@@ -89,6 +89,21 @@ def test_a_close_during_an_exception_stores_or_raises(bucket):
     assert bucket.get_many(["cut short", "whole", "committed", "report"]) == [None, b"data", b"", b"failed"]
 
 
+def test_a_generator_that_is_left_early_says_that_it_stored_nothing(bucket):
+    def lines():
+        file = bucket.open("lines", "wb")
+        try:
+            yield file.write(b"first")
+        finally:
+            file.close()
+
+    running = lines()
+    next(running)
+    with pytest.warns(RuntimeWarning, match="not stored"):
+        running.close()
+    assert bucket.get("lines") is None
+
+
 def test_only_one_exclusive_writer_wins(bucket):
     first, second = bucket.open("key", "xb"), bucket.open("key", "xb")
     first.write(b"first")
