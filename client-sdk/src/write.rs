@@ -240,29 +240,26 @@ impl Put {
             |node| self.send(step, node, Operation::Write { version: self.version, index: chunk.index }, Some(chunk));
         let owners = step.view.owners(partition);
         let wanted = owners.len();
-        let mut failures: Vec<_> =
+        let failures: Vec<_> =
             join_all(owners.skip(skipped).map(write)).await.into_iter().filter_map(Result::err).collect();
         if let Some(lasting) = failures.iter().find(|failure| failure.error.kind() != Kind::Unavailable) {
             return Err(lasting.clone());
         }
+        let (replicas, mut copies) = (usize::from(step.view.map.replicas), wanted - failures.len());
+        // An immutable bucket stays writable with fewer copies. Elsewhere the next map drops an absent owner, but
+        // readers count on a copy for each replica if stand-ins have them all.
+        let needed = match copies {
+            _ if !self.info.is_ordered() => 1,
+            0 => replicas,
+            _ => wanted.min(replicas),
+        };
         if !failures.is_empty() {
             let stand_ins: Vec<_> = step.view.stand_ins(partition).collect();
-            // Also for the owners that are absent, since readers count on a copy for each replica.
-            let mut missing = failures.len() + usize::from(step.view.map.replicas).saturating_sub(wanted);
             for node in stand_ins {
-                if missing > 0 && write(node).await.is_ok() {
-                    missing -= 1;
-                    failures.pop();
-                }
+                copies += usize::from(copies < wanted.max(replicas) && write(node).await.is_ok());
             }
         }
-        // An immutable bucket stays writable with fewer copies. Elsewhere the next map drops the absent owner.
-        let needed = if self.info.is_ordered() { wanted.min(step.view.map.replicas.into()) } else { 1 };
-        if wanted - failures.len() >= needed.max(1) {
-            Ok(())
-        } else {
-            Err(Failure::most_hopeful(failures).unwrap_or_else(Failure::no_owner))
-        }
+        if copies >= needed { Ok(()) } else { Err(Failure::most_hopeful(failures).unwrap_or_else(Failure::no_owner)) }
     }
 
     /// Fails if a chunk that was written is no longer where readers will look. Nodes that took this put for dead keep

@@ -73,6 +73,26 @@ async fn with_two_replicas_one_absent_node_puts_no_evicted_chunk_in_doubt() {
 }
 
 #[tokio::test]
+async fn with_two_replicas_a_put_leaves_no_chunk_on_one_stand_in_alone() {
+    let mut cluster = quick_cluster(3, 2);
+    let bucket = create_bucket(&cluster.client(), "copies").await;
+    let id = bucket.info().await.unwrap().bucket_id();
+    cluster.nodes[THIRD].kill();
+    let is_absent = |map: &Map| map.members.iter().any(|member| member.state == MemberState::Absent);
+    let map = wait_until("the map has it absent", || cluster.nodes[NEAR].map().filter(is_absent));
+    let near = cluster.nodes[NEAR].endpoint().to_owned();
+    let is_only_on = |key: &str, index, is_near: bool| {
+        let owners = map.owners(Partition::of_chunk(id, key, index));
+        owners.len() == 1 && (map.member(owners[0].member).address == near) == is_near
+    };
+    let mut keys = (0..1000).map(|number| number.to_string());
+    let key = keys.find(|key| is_only_on(key, 0, true) && is_only_on(key, CHUNKS_PER_STRIPE, false)).unwrap();
+    bucket.put(&key, "small").await.unwrap();
+    cluster.nodes[FAR].kill();
+    assert!(bucket.with_timeout(Duration::from_secs(5)).put(&key, TWO_STRIPES.bytes()).await.is_err());
+}
+
+#[tokio::test]
 async fn a_head_whose_chunk_was_evicted_during_an_absence_goes_when_that_ends() {
     let mut split = Split::start(quick_node().flag("--capacity", "128MiB")).await;
     let (bucket, key) = (&split.bucket.clone(), &split.keys(NEAR, FAR).next().unwrap());
