@@ -13,7 +13,7 @@ use std::{
 use headrace_proto::{BLOCK_BYTES, CHUNK_BYTES, ChunkId, Error, Head, Kind, Result, checksum, grpc::BucketInfo};
 use headrace_store::{BlockSums, Blocks, Incoming, OwnedChunkId};
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use super::{
     source::{Body, Source},
@@ -146,10 +146,10 @@ impl Node {
             return Ok(Landed::Replaced);
         };
         // Only now, so that an origin that does not answer holds no memory.
-        let _memory =
-            (source.memory.acquire_many(len as u32).await, self.origins.memory.acquire_many(len as u32).await);
+        let take = |memory: &Arc<Semaphore>| memory.clone().acquire_many_owned(len as u32);
+        let memory = Arc::new((take(&source.memory).await, take(&self.origins.memory).await));
         let incoming = self.store.reserve(chunk, len).await?;
-        let incoming = match within(FETCH_LIMIT, receive(body, incoming)).await {
+        let incoming = match within(FETCH_LIMIT, receive(body, incoming, memory.clone())).await {
             Ok(Some(incoming)) => incoming,
             Ok(None) => return Ok(Landed::Replaced),
             Err(error) => return unless_replaced(source, chunk, error).await.map(|()| Landed::Replaced),
@@ -195,16 +195,18 @@ impl Node {
     }
 }
 
-/// `None` if the object changed meanwhile.
-async fn receive(body: Body, mut incoming: Incoming) -> Result<Option<Incoming>> {
+/// `None` if the object changed meanwhile. A thread that hangs in a dead mount keeps `counted` along with the memory.
+async fn receive(body: Body, mut incoming: Incoming, counted: impl Send + 'static) -> Result<Option<Incoming>> {
     let payload = incoming.payload.clone();
     match body {
         Body::Cloud(download) => download.read(&mut incoming.buffer[payload]).await.map(|()| Some(incoming)),
         Body::File(file) => {
-            file.origin
-                .clone()
-                .blocking(move |_| Ok(file.read(&mut incoming.buffer[payload])?.then_some(incoming)))
-                .await
+            let origin = file.origin.clone();
+            let read = move |_| {
+                let _held = counted;
+                Ok(file.read(&mut incoming.buffer[payload])?.then_some(incoming))
+            };
+            origin.blocking(read).await
         }
     }
 }

@@ -60,7 +60,7 @@ pub struct Origins {
     flights: Flights,
     sizes: Sizes,
     /// Fills take at most half of the transfer pool, so that hits go on beside a slow origin.
-    memory: Semaphore,
+    memory: Arc<Semaphore>,
     head_turns: Box<[tokio::sync::Mutex<()>]>,
     pub copies: Semaphore,
     pub fetches: AtomicU64,
@@ -76,7 +76,7 @@ impl Origins {
             sources: Mutex::default(),
             flights: Flights::default(),
             sizes: Sizes::default(),
-            memory: Semaphore::new(memory_bytes(store, 4)),
+            memory: Semaphore::new(memory_bytes(store, 4)).into(),
             head_turns: (0..HEAD_TURNS).map(|_| Default::default()).collect(),
             copies: Semaphore::new(COPIES),
             fetches: AtomicU64::default(),

@@ -29,7 +29,7 @@ pub struct Source {
     /// Apart from `fetches`, so that opening a cached object does not wait behind a warm-up.
     pub checks: Semaphore,
     /// Its part of the memory for fills, so that one which stalls midway leaves some to other origins.
-    pub memory: Semaphore,
+    pub memory: Arc<Semaphore>,
     /// Whether the store refused the last chunk, in which case one fetched ahead would be fetched in vain.
     pub is_refused: AtomicBool,
 }
@@ -94,7 +94,7 @@ impl Source {
             address,
             fetches: Arc::new(Semaphore::new(requests)),
             checks: Semaphore::new(requests),
-            memory: Semaphore::new(memory_bytes),
+            memory: Semaphore::new(memory_bytes).into(),
             is_refused: AtomicBool::new(false),
         })
     }
