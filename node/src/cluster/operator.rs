@@ -82,7 +82,8 @@ impl Membership {
 
     /// Lets the map drop this node as soon as it is switched off. Call only once it holds nothing by `map`.
     pub async fn mark_if_drained(&self, map: &Map) -> Result<()> {
-        if self.has_given_up_all(map) && self.view.borrow().marks.get(&self.id) != Some(&Mark::Drained) {
+        let is_marked = self.view.borrow().marks.get(&self.id) == Some(&Mark::Drained);
+        if !is_marked && self.has_given_up_all(map) && self.map().epoch == map.epoch {
             let key = self.etcd.node_key(MARKS, self.id);
             let is_draining = Compare::value(key, CompareOp::Equal, layout::encode(&Mark::Drain));
             self.etcd.commit([is_draining], [self.mark(self.id, Mark::Drained)]).await?;
