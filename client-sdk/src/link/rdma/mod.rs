@@ -129,7 +129,7 @@ impl Rails {
         let mut rails: Vec<_> = verbs::pair_up(&local, &remote).into_iter().map(rail).collect();
         self.count.store(rails.len(), Relaxed);
         fastrand::shuffle(&mut rails);
-        let (tries, safest) = (self.tries.lock(), self.last_good.lock().filter(|_| is_first));
+        let (tries, safest) = (self.tries.lock(), self.last_good.lock().take_if(|_| is_first));
         rails.sort_by_key(|rail| {
             let pair = (rail.local, rail.remote);
             (Some(pair) != safest, tries.get(&pair).copied(), !verbs::share_subnet(rail.local, rail.remote))
