@@ -205,7 +205,7 @@ class Writer(io.BufferedIOBase):
         # Raising would keep `fsspec.open_files` from closing its other files, which are stored when dropped.
         is_wrapped = any(frame.f_code.co_name in ("__exit__", "__del__") for frame, _ in traceback.walk_stack(None))
         # Nobody sees a note on `SystemExit`, `GeneratorExit` or `CancelledError`.
-        if is_wrapped or not isinstance(failure, Exception):
+        if is_wrapped or not isinstance(failure, Exception | KeyboardInterrupt):
             warnings.warn(message, RuntimeWarning, 3)
             return
         # This changes nothing for an exception on its way up, and tells an `except` block that it has stored nothing.
