@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
-import io
 import mmap
 import os
 import shutil
@@ -36,6 +35,7 @@ from . import (
     Writer,
 )
 from ._errors import per_key
+from ._fsspec_files import AutoWriter, Compressor, TransactionWriter
 from ._handles import CLIENT_SETTINGS
 from ._native import CHUNK_BYTES, Call
 
@@ -61,55 +61,6 @@ class _Scratch(threading.local):
 
 
 _scratch = _Scratch()
-
-
-class _Writer(Writer):
-    """A file that is stored when it is dropped, as fsspec's own are."""
-
-    def __del__(self) -> None:
-        # A wrapper that could not be made, as with an unknown encoding, drops its file unwritten.
-        if self._process == os.getpid() and self.tell():
-            self.close()
-        super().__del__()
-
-
-class _TransactionWriter(Writer):
-    """A file that fsspec commits or discards when its transaction ends."""
-
-    def close(self) -> None:
-        self._end_writing()
-
-
-class _Compressor(io.BufferedIOBase):
-    """Closes the file under a compressor, which fsspec's do not, so that a failure to store it is raised."""
-
-    def __init__(self, compressor: Any, file: Writer) -> None:
-        self._compressor, self._file = compressor, file
-        self.name, self.mode = file.name, file.mode
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any, /) -> int:
-        return int(self._compressor.write(data))
-
-    def seekable(self) -> bool:
-        return bool(self._compressor.seekable())
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        return int(self._compressor.seek(offset, whence))
-
-    def tell(self) -> int:
-        return int(self._compressor.tell())
-
-    def close(self) -> None:
-        super().close()
-        try:
-            self._compressor.close()
-        except BaseException:
-            self._file.discard()
-            raise
-        self._file.close()
 
 
 class _Plan:
@@ -389,14 +340,14 @@ class HeadraceFileSystem(AbstractFileSystem):
         if mode not in ("wb", "xb") or not (codec := get_compression(self._strip_protocol(path), compression)):
             return super().open(path, mode, block_size, cache_options, compression, **options)
         file = super().open(path, mode, **options)
-        return _Compressor(compr[codec](file, mode=mode[0]), file)
+        return Compressor(compr[codec](file, mode=mode[0]), file)
 
     def _open(self, path: str, mode: str = "rb", autocommit: bool = True, **options: Any) -> Reader | Writer:
         bucket, key = self._split(path)
         if mode not in ("rb", "wb", "xb"):
             raise InvalidError(f"objects are written whole, so the mode must be r, w or x, not {mode!r}")
         if key and mode != "rb":
-            return (_Writer if autocommit else _TransactionWriter)(bucket, key, mode, options.get("ttl"))
+            return (AutoWriter if autocommit else TransactionWriter)(bucket, key, mode, options.get("ttl"))
         if key and (head := bucket.stat(key)):
             return Reader(bucket, key, head)
         raise self._not_a_file(path)
