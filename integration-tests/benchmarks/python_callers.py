@@ -1,13 +1,12 @@
 """Each way to move a batch of objects from Python, as its users call it."""
 
+import contextlib
 import os
-import select
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, Self
 
 import headrace
 from headrace.fsspec import HeadraceFileSystem
-from headrace.lmcache import HeadraceConnector
 
 READS, WRITES = "reads", "writes"
 PACKAGE_TARGET, ADAPTER_TARGET = 0.9, 0.8
@@ -26,8 +25,9 @@ class Row(NamedTuple):
 class Cell:
     """Objects of one size, and the callers that move them a batch at a time."""
 
-    def __init__(self, size: int, batch: int, objects: int, with_sglang: bool) -> None:
+    def __init__(self, size: int, batch: int, objects: int, with_engines: bool) -> None:
         self.client, self.size = headrace.Client(), size
+        self.closing = contextlib.ExitStack()
         for name in (READS, WRITES):
             self.client.create_bucket(name)
         self.bucket, memory = self.client.bucket(READS), self.client.allocate(size * batch)
@@ -39,8 +39,7 @@ class Cell:
         self.rows = {
             "get_into": Row(self._get_into(), "get-into", PACKAGE_TARGET),
             "asyncio get_into": Row(self._asyncio(), "get-into", PACKAGE_TARGET),
-            "LMCache": Row(self._lmcache(), "get-into", ADAPTER_TARGET),
-            **({"SGLang": Row(self._sglang(), "get-into", ADAPTER_TARGET)} if with_sglang else {}),
+            **(self._engine_rows() if with_engines else {}),
             "get": Row(self._get(), "get", PACKAGE_TARGET),
             "fsspec cat": Row(self._fsspec(), "get", ADAPTER_TARGET),
             "put": Row(self._put(), "put", PACKAGE_TARGET, WRITES),
@@ -50,6 +49,7 @@ class Cell:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.closing.close()
         for name in (READS, WRITES):
             self.client.remove_bucket(name)
 
@@ -82,15 +82,23 @@ class Cell:
             return lambda keys: len(system.cat_file(paths[keys[0]][0])) == self.size
         return lambda keys: len(system.cat(paths[keys[0]])) == len(keys)
 
+    def _engine_rows(self) -> dict[str, Row]:
+        return {
+            "LMCache": Row(self._lmcache(), "get-into", ADAPTER_TARGET),
+            "SGLang": Row(self._sglang(), "get-into", ADAPTER_TARGET),
+        }
+
     def _lmcache(self) -> Caller:
-        connector = HeadraceConnector(bucket=READS)
-
-        def load(keys: list[str]) -> bool:
-            connector.submit_batch_get(keys, self.views)
-            select.select([connector.event_fd()], [], [])
-            return all(connector.drain_completions()[0][3])
-
-        return load
+        """LMCache's own keys and memory objects, and its way to wait for a task."""
+        parts: Any = __import__("tests.heavy.lmcache_parts", fromlist=["*"])
+        adapter = self.closing.enter_context(contextlib.closing(parts.adapter(bucket=READS, namespace="benchmark")))
+        # Two bytes an element. LMCache starts each block on a new page.
+        layout, memory = parts.layout((1, self.size // 2)), self.client.allocate((self.size + 4096) * len(self.views))
+        blocks = parts.blocks(len(self.views), layout, memory)
+        object_keys = {keys[0]: [parts.key(key) for key in keys] for keys in self.batches}
+        for batch in object_keys.values():
+            parts.store(adapter, batch, blocks)
+        return lambda keys: len(parts.load(adapter, object_keys[keys[0]], blocks)) == len(keys)
 
     def _sglang(self) -> Caller:
         """SGLang's own host pool, where a page is a K and a V buffer."""

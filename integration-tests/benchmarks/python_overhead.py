@@ -28,7 +28,7 @@ PACKAGE = Path(__file__).resolve().parents[2] / "client-sdk/python"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--transport", choices=["tcp", "local"], default="tcp", help="for both sides")
-    parser.add_argument("--sglang", action="store_true", help="also SGLang; set PYTHON to an interpreter that has it")
+    parser.add_argument("--engines", action="store_true", help="also LMCache and SGLang, which PYTHON must have")
 
 
 def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
@@ -42,7 +42,7 @@ def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
         for cell in setup.chosen(CELLS):
             (size,), batch = cell.sizes, cell.depth
             objects = min(WORKING_SET_BYTES // size, MAX_OBJECTS)
-            with python_callers.Cell(size, batch, objects, arguments.sglang) as callers:
+            with python_callers.Cell(size, batch, objects, arguments.engines) as callers:
                 contenders: dict[str, Contender] = {}
                 for name, row in callers.rows.items():
                     baseline: Words = [row.baseline, row.bucket, size, batch, objects, str(setup.seconds)]

@@ -1,16 +1,35 @@
-"""What the KV cache back ends share: their settings, and taking a failure for a miss."""
+"""What the KV cache back ends share: their settings, the parts of a key, and taking a failure for a miss."""
 
+import hashlib
 import logging
 import time
+import urllib.parse
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import Client, NoSuchBucketError, TimedOutError, UnavailableError
+from . import Client, Error, InvalidError, NoSuchBucketError, TimedOutError, UnavailableError
 from ._errors import per_key
+from ._handles import CLIENT_SETTINGS
 
+# The arguments of KvBucket.
+BUCKET_SETTINGS = ("bucket", "time_limit", *CLIENT_SETTINGS)
 LOG_EVERY_SECONDS = 10.0
+# Escaping can triple this, and the rest of a key must still fit in 1,024 bytes.
+MAX_NAMESPACE_BYTES = 200
 
 logger = logging.getLogger("headrace")
+
+
+def digest(*facts: object) -> str:
+    """A part of a key that stands for `facts`. Their `repr` must be the same in every process."""
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def namespace_folder(namespace: object) -> str:
+    """A namespace as one readable part of a key, so that an operator can list or remove its blocks."""
+    if not isinstance(namespace, str) or not 0 < len(namespace.encode()) <= MAX_NAMESPACE_BYTES:
+        raise InvalidError(f"`namespace` must be text of 1 to {MAX_NAMESPACE_BYTES} bytes, not {namespace!r}")
+    return urllib.parse.quote(namespace, safe="")
 
 
 class KvBucket:
@@ -40,6 +59,15 @@ class KvBucket:
     def filled(self, sizes: Sequence[int], batch: Callable[[], Sequence[Any]]) -> list[bool]:
         """Which buffers a batch of gets filled. A block of another size is not the one that was meant."""
         return [result == size for result, size in zip(self._results(len(sizes), batch), sizes, strict=True)]
+
+    def succeeds(self, action: Callable[[], object]) -> bool:
+        """Whether `action` ran without an error of the cache."""
+        try:
+            action()
+        except Error as error:
+            self._log(error)
+            return False
+        return True
 
     def _results(self, count: int, batch: Callable[[], Sequence[Any]]) -> Sequence[Any]:
         return per_key(count, batch, self._log)
