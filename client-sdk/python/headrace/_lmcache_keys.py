@@ -53,6 +53,28 @@ class BlockKeys:
         return f"{layout_folder}{key.chunk_hash.hex()}"
 
 
+class TypesSeen:
+    """Notices when engines of two types use one model through one server.
+
+    LMCache's own memory then hands each the other's blocks, so whatever they compute next must not be shared.
+    """
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[str, int, int], Sequence[Any]] = {}
+        self._mixed_models: set[str] = set()
+
+    def add(self, key: Any, dtypes: Sequence[Any]) -> None:
+        if self._first.setdefault((key.model_name, key.kv_rank, key.object_group_id), dtypes) != dtypes:
+            self._mixed_models.add(key.model_name)
+
+    def check(self, keys: Sequence[Any]) -> None:
+        if mixed := self._mixed_models.intersection(key.model_name for key in keys):
+            raise InvalidError(
+                f"this LMCache server has held {mixed.pop()} in two types, which its own memory confuses, so its "
+                "blocks are no longer stored; restart the server, and give each type a server of its own"
+            )
+
+
 _owner = functools.lru_cache(REMEMBERED_DIGESTS)(digest)
 
 

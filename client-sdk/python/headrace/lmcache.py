@@ -18,7 +18,7 @@ from lmcache.v1.platform import create_event_notifier
 from . import InvalidError
 from ._background import BackgroundCalls, Outcome
 from ._kv import BUCKET_SETTINGS, KvBucket
-from ._lmcache_keys import BlockKeys
+from ._lmcache_keys import BlockKeys, TypesSeen
 from ._native import Call
 
 SETTINGS = ("namespace", "kv_cache_dtype", *BUCKET_SETTINGS)
@@ -69,6 +69,7 @@ class HeadraceAdapter(L2AdapterInterface):
         self._bucket = self._kv.bucket._native
         if l1_memory_desc is not None:
             self._kv.client.register((ctypes.c_ubyte * l1_memory_desc.size).from_address(l1_memory_desc.ptr))
+        self._types = TypesSeen()
         self._tasks = itertools.count()
         self._stores, self._lookups, self._loads = _Results(), _Results(), _Results()
         # By group of layers. LMCache's own check and benchmark look blocks up without a layout.
@@ -92,8 +93,9 @@ class HeadraceAdapter(L2AdapterInterface):
             self._stored_layouts[group] = MemoryLayoutDesc(block.get_shapes(), block.get_dtypes())
 
         def put() -> Call[list[bool]]:
-            buffers = [block.byte_array for block in objects]
-            return self._bucket.put_many(zip(self._names(keys, objects), buffers, strict=True), if_absent=True)
+            names, buffers = self._names(keys, objects), [block.byte_array for block in objects]
+            self._types.check(keys)
+            return self._bucket.put_many(zip(names, buffers, strict=True), if_absent=True)
 
         def on_end(outcome: Outcome) -> None:
             stored = self._kv.stored(len(keys), outcome)
@@ -173,8 +175,13 @@ class HeadraceAdapter(L2AdapterInterface):
             results.notifier.close()
 
     def _names(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> list[str]:
-        pairs = zip(keys, objects, strict=True)
-        return [self._keys.name(key, block.get_shapes(), block.get_dtypes()) for key, block in pairs]
+        """The keys in the bucket of blocks that are, or will be, in LMCache's memory."""
+        names = []
+        for key, block in zip(keys, objects, strict=True):
+            dtypes = block.get_dtypes()
+            self._types.add(key, dtypes)
+            names.append(self._keys.name(key, block.get_shapes(), dtypes))
+        return names
 
     def _delete(self, keys: list[ObjectKey]) -> None:
         bucket, folders = self._kv.bucket, [self._keys.folder(key) for key in keys]

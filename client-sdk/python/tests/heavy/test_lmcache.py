@@ -114,6 +114,16 @@ def test_bytes_of_an_unnamed_format_are_not_stored(start, client, settings, capl
     assert list(client.bucket(settings["bucket"]).list()) == []
 
 
+@pytest.mark.parametrize("first_use", [store, load])
+def test_a_server_that_mixes_types_stores_no_more_of_that_model(start, caplog, first_use):
+    l2 = start()
+    assert store(start(), KEYS[:1], blocks(1, BF16)) and first_use(l2, KEYS[:1], blocks(1, BF16))
+    assert not store(l2, KEYS[1:2], blocks(1, FP16)) and not store(l2, KEYS[1:2], blocks(1, BF16))
+    assert "a server of its own" in caplog.text
+    assert look_up(l2, KEYS, {0: BF16}) == [0] and look_up(l2, KEYS, {0: FP16}) == []
+    assert store(l2, [key("hash", model_name="other")], blocks(1, FP16))
+
+
 def test_a_delete_reaches_every_layout_and_frees_what_was_counted(start):
     l2, other, stored = start(), start(), blocks(4, BF16)
     l2.register_listener(mock.Mock())
