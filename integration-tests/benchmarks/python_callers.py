@@ -103,6 +103,7 @@ class Cell:
     def _sglang(self) -> Caller:
         """SGLang's own host pool, where a page is a K and a V buffer."""
         pools: Any = __import__("tests.heavy.sglang_parts", fromlist=["*"])
+        self.closing.enter_context(pools.process())
         pool = pools.mha_host_pool("page_first", len(self.views), self.size)
         storage, indices = pools.storage(pool, bucket=READS), pool.alloc(len(self.views) * pool.page_size)
         for keys in self.batches:
