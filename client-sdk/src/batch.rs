@@ -3,16 +3,17 @@
 use std::{collections::HashMap, sync::Arc};
 
 use bytes::Bytes;
-use futures::future::join_all;
+use futures::future::{join, join_all};
 use headrace_fabric::Scatter;
 use headrace_proto::{Head, Partition, Result, connection::WINDOW, grpc::BucketInfo};
 
 use crate::{
     Bucket, Buffers, PutOptions, Source,
     bucket::freeze,
+    buffers::Memory,
     lookup::lookup,
     pace,
-    read::Wanted,
+    read::{Landing, Wanted},
     route::Step,
     telemetry::Span,
     volley::{self, Got},
@@ -31,10 +32,25 @@ impl Bucket {
         items: Vec<(K, B)>,
     ) -> Vec<(B, Result<Option<usize>>)> {
         let (keys, buffers): (Vec<_>, Vec<_>) = items.into_iter().unzip();
-        let targets = buffers.into_iter().map(|buffers| Some(buffers.into_scatter()));
-        let found = self.get_each(keys.iter().map(K::as_ref).zip(targets).collect()).await;
-        let given = |target: Option<_>| B::from_scatter(target.expect("a read returns the caller's memory"));
-        found.into_iter().map(|(target, len)| (given(target), len)).collect()
+        let (mut on_host, mut on_device) = (Vec::with_capacity(keys.len()), Vec::new());
+        let mut is_on_host = Vec::with_capacity(keys.len());
+        for (key, buffers) in keys.iter().zip(buffers) {
+            let memory = buffers.into_memory();
+            is_on_host.push(matches!(memory, Memory::Host(_)));
+            match memory {
+                Memory::Host(buffers) => on_host.push((key.as_ref(), Some(buffers))),
+                Memory::Device(buffers) => on_device.push((key.as_ref(), buffers)),
+            }
+        }
+        let (on_host, on_device) = match on_device.is_empty() {
+            true => (self.get_each(on_host).await, Vec::new()),
+            false => Box::pin(join(self.get_each(on_host), self.get_each_staged(on_device))).await,
+        };
+        let given = |(target, len): Got| (Memory::Host(target.expect("a read returns the caller's memory")), len);
+        let (mut on_host, mut on_device) = (on_host.into_iter().map(given), on_device.into_iter());
+        let found =
+            is_on_host.into_iter().filter_map(|is_on_host| if is_on_host { on_host.next() } else { on_device.next() });
+        found.map(|(memory, len)| (B::from_memory(memory), len)).collect()
     }
 
     /// [`Self::put_with`] for each key and its bytes. If a key is given twice, either value may win.
@@ -43,9 +59,14 @@ impl Bucket {
         items: Vec<(K, S)>,
         options: PutOptions,
     ) -> Vec<Result<bool>> {
-        let (keys, sources): (Vec<_>, Vec<_>) = items.into_iter().unzip();
+        let (keys, sources): (Vec<_>, Vec<Source>) = items.into_iter().map(|(key, bytes)| (key, bytes.into())).unzip();
+        let earlier_work = self.after_earlier_work(sources.iter().flat_map(Source::device_buffers));
+        if let Err(error) = earlier_work.await {
+            return vec![Err(error); keys.len()];
+        }
         let items = keys.iter().map(K::as_ref).zip(sources).collect();
-        self.each(items, |key, bytes| self.put_with(key, bytes, options), |_, error| Err(error)).await
+        let stored = self.each(items, |key, bytes| self.put_version(key, bytes, options), |_, error| Err(error)).await;
+        stored.into_iter().map(|version| Ok(version?.is_some())).collect()
     }
 
     /// [`Self::put_from`] for each key and its memory.
@@ -54,10 +75,10 @@ impl Bucket {
         items: Vec<(K, B)>,
         options: PutOptions,
     ) -> Vec<(B, Result<bool>)> {
-        let (keys, buffers): (Vec<_>, Vec<_>) = items.into_iter().unzip();
-        let items = keys.iter().map(K::as_ref).zip(buffers).collect();
-        self.each(items, |key, buffers| self.put_from(key, buffers, options), |buffers, error| (buffers, Err(error)))
-            .await
+        let items: Vec<(K, Source)> = items.into_iter().map(|(key, buffers)| (key, buffers.into())).collect();
+        let sources: Vec<_> = items.iter().map(|(_, source)| source.clone()).collect();
+        let stored = self.put_many(items, options).await;
+        sources.into_iter().map(Source::into_buffers).zip(stored).collect()
     }
 
     /// [`Self::delete`] for each key.
@@ -91,7 +112,7 @@ impl Bucket {
         self.stat_many(keys).await.into_iter().map(|head| Ok(head?.is_some())).collect()
     }
 
-    async fn get_each(&self, items: Vec<(&str, Option<Scatter>)>) -> Vec<Got> {
+    pub(crate) async fn get_each(&self, items: Vec<(&str, Option<Scatter>)>) -> Vec<Got> {
         let keys: Vec<_> = items.iter().map(|(key, _)| *key).collect();
         let mut results = self.try_each(items).await;
         pace::retry_crowded_out(self, &keys, &mut results).await;
@@ -109,11 +130,11 @@ impl Bucket {
     }
 
     pub(crate) async fn get_whole(&self, key: &str, mut target: Option<Scatter>) -> Got {
-        let len = self.read(key, Wanted::all_into(target.as_ref()), &mut target).await;
+        let len = self.read(key, Wanted::all_into(target.as_ref()), Landing::Host(&mut target)).await;
         (target, len)
     }
 
-    async fn prepare(&self) -> Result<(Arc<BucketInfo>, Step<'_>)> {
+    pub(crate) async fn prepare(&self) -> Result<(Arc<BucketInfo>, Step<'_>)> {
         Ok((self.known_info().await?, self.step().await?))
     }
 

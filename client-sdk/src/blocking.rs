@@ -1,7 +1,7 @@
 //! The same calls for programs without a Tokio runtime. They panic inside one.
 //!
 //! The calling thread itself drives the connections, which spares a small call two thread switches. Any
-//! number of threads may share a client, but they share one core's worth of I/O too; for more, give each its own.
+//! number of threads may share a client. Their small calls then share one core; for more, give each its own.
 //!
 //! ```no_run
 //! let bucket = headrace::blocking::Client::from_env()?.bucket("kv");
@@ -187,6 +187,7 @@ impl Object {
 forward! { Object:
     fn read(range: impl RangeBounds<u64>) -> Result<Bytes>;
     fn read_into[B: Buffers](offset: u64, buffers: B) -> (B, Result<usize>);
+    fn read_ranges_into[P: Into<crate::Place>, B: Buffers](ranges: Vec<(P, B)>) -> (Vec<B>, Result<Vec<usize>>);
 }
 
 /// Part of an object, in order. Its I/O errors hold an [`Error`](crate::Error).

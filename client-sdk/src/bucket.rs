@@ -17,10 +17,11 @@ use tokio::time::Instant;
 
 use crate::{
     Buffers, Client, Object, PutOptions, Source, Writer,
+    buffers::Memory,
     client::Named,
     control::after,
     lookup::lookup,
-    read::{Reader, Wanted},
+    read::{Landing, Reader, Wanted},
     route::Step,
     telemetry::Span,
     write::{self, Put},
@@ -90,7 +91,7 @@ impl Bucket {
     /// [`Kind::OutOfRange`] if it starts past the end.
     pub async fn get_range(&self, key: &str, range: impl RangeBounds<u64>) -> Result<Option<Bytes>> {
         let mut target = None;
-        Ok(self.read(key, wanted(range)?, &mut target).await?.map(|_| freeze(target)))
+        Ok(self.read(key, wanted(range)?, Landing::Host(&mut target)).await?.map(|_| freeze(target)))
     }
 
     /// Reads the whole object into the front of `buffers` and returns its length. After a miss or an error,
@@ -160,10 +161,14 @@ impl Bucket {
 
     /// [`Self::put`] with options. Returns whether the object was stored.
     pub async fn put_with(&self, key: &str, bytes: impl Into<Source>, options: PutOptions) -> Result<bool> {
-        Ok(self.put_version(key, bytes.into(), options).await?.is_some())
+        let bytes = bytes.into();
+        if !bytes.is_on_host() {
+            Box::pin(self.after_earlier_work(bytes.device_buffers())).await?;
+        }
+        Ok(self.put_version(key, bytes, options).await?.is_some())
     }
 
-    /// Returns the version that was stored, if any.
+    /// Returns the version that was stored, if any. The caller has waited for the earlier work on GPU memory.
     pub(crate) async fn put_version(&self, key: &str, bytes: Source, options: PutOptions) -> Result<Option<Version>> {
         let put = pin!(async {
             with_info!(self, |info| {
@@ -176,9 +181,9 @@ impl Bucket {
 
     /// [`Self::put_with`] for memory that the caller wants back.
     pub async fn put_from<B: Buffers>(&self, key: &str, buffers: B, options: PutOptions) -> (B, Result<bool>) {
-        let shared = Arc::new(buffers.into_scatter());
-        let result = self.put_with(key, Source::shared(shared.clone()), options).await;
-        (B::from_scatter(Arc::into_inner(shared).expect("every transfer has ended")), result)
+        let source = Source::from(buffers);
+        let result = self.put_with(key, source.clone(), options).await;
+        (source.into_buffers(), result)
     }
 
     /// Starts a put whose bytes follow piece by piece.
@@ -194,17 +199,29 @@ impl Bucket {
     }
 
     async fn read_into<B: Buffers>(&self, key: &str, offset: Option<u64>, buffers: B) -> (B, Result<Option<usize>>) {
-        let buffers = buffers.into_scatter();
-        let wanted = offset.map_or(Wanted::all_into(Some(&buffers)), |offset| Wanted::at(offset, buffers.len() as u64));
-        let mut target = Some(buffers);
-        let result = self.read(key, wanted, &mut target).await;
-        (B::from_scatter(target.expect("a read returns the caller's memory")), result)
+        let wanted = |len: usize| offset.map_or(Wanted::all_of(len), |offset| Wanted::at(offset, len as u64));
+        let (memory, result) = match buffers.into_memory() {
+            Memory::Host(buffers) => {
+                let (wanted, mut target) = (wanted(buffers.len()), Some(buffers));
+                let result = self.read(key, wanted, Landing::Host(&mut target)).await;
+                (Memory::Host(target.expect("a read returns the caller's memory")), result)
+            }
+            Memory::Device(mut buffers) => {
+                let read = Box::pin(async {
+                    self.after_earlier_work(buffers.device_buffers()).await?;
+                    self.read(key, wanted(buffers.len()), Landing::Device(&mut buffers)).await
+                });
+                let result = read.await;
+                (Memory::Device(buffers), result)
+            }
+        };
+        (B::from_memory(memory), result)
     }
 
-    pub(crate) async fn read(&self, key: &str, wanted: Wanted, target: &mut Option<Scatter>) -> Result<Option<usize>> {
+    pub(crate) async fn read(&self, key: &str, wanted: Wanted, mut landing: Landing<'_>) -> Result<Option<usize>> {
         check_key(key)?;
         let get = pin!(async {
-            with_info!(self, |info| Reader { bucket: self, info: &info, key }.get(&wanted, target).await)
+            with_info!(self, |info| Reader { bucket: self, info: &info, key }.get(&wanted, &mut landing).await)
         });
         self.span("get").run(get).await
     }

@@ -1,108 +1,95 @@
 //! The memory that calls read from and write to.
 
-use std::{
-    ops::Range,
-    sync::{Arc, OnceLock},
-};
+use std::sync::{Arc, OnceLock};
 
-use bytes::Bytes;
-use headrace_fabric::{Buffer, Pool, Region, Scatter};
+use headrace_fabric::{
+    Buffer, Pool, Region, Scatter,
+    device::{AnyBuffer, DeviceBuffer},
+};
 use headrace_proto::{Error, Kind, Result};
 
-/// Memory that moves into a call and comes back: a [`Buffer`], or a `Vec<Buffer>` that is used as one run of bytes.
+/// Memory that moves into a call and comes back: a [`Buffer`], a [`DeviceBuffer`], an [`AnyBuffer`], or a `Vec` of one
+/// of these, which is used as one run of bytes.
 pub trait Buffers: Send + Sized {
     #[doc(hidden)]
-    fn into_scatter(self) -> Scatter;
+    fn into_memory(self) -> Memory;
     #[doc(hidden)]
-    fn from_scatter(scatter: Scatter) -> Self;
+    fn from_memory(memory: Memory) -> Self;
 }
 
-impl Buffers for Buffer {
-    fn into_scatter(self) -> Scatter {
-        self.into()
-    }
-
-    fn from_scatter(scatter: Scatter) -> Self {
-        scatter.into_buffers().next().expect("the buffer that went in")
-    }
+/// A caller's buffers, by the path that their bytes take.
+#[doc(hidden)]
+pub enum Memory {
+    Host(Scatter),
+    /// At least one of them is on a GPU.
+    Device(Scatter<AnyBuffer>),
 }
 
-impl Buffers for Vec<Buffer> {
-    fn into_scatter(self) -> Scatter {
-        self.into_iter().collect()
+impl Memory {
+    pub fn into_any(self) -> Scatter<AnyBuffer> {
+        match self {
+            Self::Host(buffers) => buffers.into_any(),
+            Self::Device(buffers) => buffers,
+        }
     }
 
-    fn from_scatter(scatter: Scatter) -> Self {
-        scatter.into_buffers().collect()
-    }
-}
-
-/// The bytes of a put, taken without a copy from a `Bytes`, `Vec<u8>`, `String`, static slice or [`Buffers`].
-#[derive(Clone)]
-pub struct Source {
-    memory: Memory,
-    range: Range<usize>,
-}
-
-#[derive(Clone)]
-enum Memory {
-    Bytes(Bytes),
-    Buffers(Arc<Scatter>),
-}
-
-impl Source {
-    pub fn len(&self) -> usize {
-        self.range.len()
+    fn into_host(self) -> impl Iterator<Item = Buffer> {
+        let Self::Host(buffers) = self else { unreachable!("host buffers went in") };
+        buffers.into_buffers()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.range.is_empty()
-    }
-
-    pub(crate) fn shared(buffers: Arc<Scatter>) -> Self {
-        Self { range: 0..buffers.len(), memory: Memory::Buffers(buffers) }
-    }
-
-    pub(crate) fn is_lent(&self) -> bool {
-        matches!(&self.memory, Memory::Buffers(buffers) if buffers.is_lent())
-    }
-
-    /// Takes up to `len` bytes from the front.
-    pub(crate) fn split_to(&mut self, len: usize) -> Self {
-        let start = self.range.start;
-        self.range.start += len.min(self.len());
-        Self { memory: self.memory.clone(), range: start..self.range.start }
-    }
-
-    pub(crate) fn slices(&self) -> impl Iterator<Item = &[u8]> {
-        let (bytes, buffers) = match &self.memory {
-            Memory::Bytes(bytes) => (Some(&bytes[..self.range.end]), None),
-            Memory::Buffers(buffers) => (None, Some(buffers.slices(self.range.end))),
-        };
-        let mut skip = self.range.start;
-        bytes.into_iter().chain(buffers.into_iter().flatten()).filter_map(move |slice| {
-            let skipped = skip.min(slice.len());
-            skip -= skipped;
-            Some(&slice[skipped..]).filter(|rest| !rest.is_empty())
+    fn into_device(self) -> impl Iterator<Item = DeviceBuffer> {
+        self.into_any().into_buffers().map(|buffer| match buffer {
+            AnyBuffer::Device(buffer) => buffer,
+            AnyBuffer::Host(_) => unreachable!("device buffers went in"),
         })
     }
 }
 
-macro_rules! source_from_bytes {
-    ($($bytes:ty),*) => {$(
-        impl From<$bytes> for Source {
-            fn from(bytes: $bytes) -> Self {
-                let bytes = Bytes::from(bytes);
-                Self { range: 0..bytes.len(), memory: Memory::Bytes(bytes) }
+impl From<Scatter<AnyBuffer>> for Memory {
+    fn from(buffers: Scatter<AnyBuffer>) -> Self {
+        buffers.into_host().map_or_else(Self::Device, Self::Host)
+    }
+}
+
+/// Implements [`Buffers`] for a type of buffer and for a `Vec` of it.
+macro_rules! buffers {
+    ($buffer:ty, |$buffers:ident| $into_memory:expr, |$memory:ident| $from_memory:expr) => {
+        impl Buffers for $buffer {
+            fn into_memory(self) -> Memory {
+                let $buffers = std::iter::once(self);
+                $into_memory
+            }
+
+            fn from_memory($memory: Memory) -> Self {
+                $from_memory.next().expect("the buffer that went in")
             }
         }
-    )*};
-}
-source_from_bytes!(Bytes, Vec<u8>, String, &'static [u8], &'static str);
 
-impl<B: Buffers> From<B> for Source {
-    fn from(buffers: B) -> Self {
-        Self::shared(Arc::new(buffers.into_scatter()))
+        impl Buffers for Vec<$buffer> {
+            fn into_memory(self) -> Memory {
+                let $buffers = self.into_iter();
+                $into_memory
+            }
+
+            fn from_memory($memory: Memory) -> Self {
+                $from_memory.collect()
+            }
+        }
+    };
+}
+buffers!(Buffer, |buffers| Memory::Host(buffers.collect()), |memory| memory.into_host());
+buffers!(AnyBuffer, |buffers| Scatter::from_iter(buffers).into(), |memory| memory.into_any().into_buffers());
+buffers!(DeviceBuffer, |buffers| Scatter::from_iter(buffers.map(AnyBuffer::Device)).into(), |memory| memory
+    .into_device());
+
+impl Buffers for Memory {
+    fn into_memory(self) -> Memory {
+        self
+    }
+
+    fn from_memory(memory: Memory) -> Self {
+        memory
     }
 }
 

@@ -18,7 +18,9 @@ use crate::{
     control::{Channel, Credentials, after},
     dial::Dialler,
     link::rdma::Adapters,
+    pinned::PinnedRing,
     view::{View, Views},
+    workers::Workers,
 };
 
 /// How many buckets' ids a client remembers by name. Beyond that it forgets them all and asks again.
@@ -42,7 +44,9 @@ pub(crate) struct Shared {
     credentials: Credentials,
     pub dialler: Dialler,
     pub fresh: FreshMemory,
+    pub pinned: PinnedRing,
     pub rdma: Adapters,
+    pub workers: Workers,
 }
 
 impl Shared {
@@ -77,7 +81,9 @@ impl Client {
             credentials,
             dialler,
             fresh: FreshMemory::default(),
+            pinned: PinnedRing::default(),
             rdma: Adapters::default(),
+            workers: Workers::default(),
         });
         Ok(Self(Arc::new(Inner { shared, views: Views::default(), buckets: Mutex::default() })))
     }

@@ -18,6 +18,17 @@
 //! A miss is `Ok(None)`, and every failure is an [`Error`] with a [`Kind`]. Calls run on the caller's Tokio
 //! runtime; [`blocking`] needs none.
 //!
+//! # GPU memory
+//! Every call that takes [`Buffers`] takes a [`DeviceBuffer`] too. It starts once the buffer's stream has done its
+//! earlier work, and is complete when it returns.
+//!
+//! ```no_run
+//! # async fn example(bucket: headrace::Bucket) -> headrace::Result<()> {
+//! let (weights, found) = bucket.get_into("weights", headrace::Gpu::open(0)?.allocate(1 << 30)?).await;
+//! println!("{:?} bytes at {:#x}", found?, weights.address());
+//! # Ok(()) }
+//! ```
+//!
 //! # Deadlines and cancellation
 //! Each step of a call, such as one lookup or one chunk, must end within [`Config::timeout`], so a call
 //! of any size ends soon after it stops making progress. [`Bucket::with_deadline`] bounds whole calls.
@@ -47,10 +58,15 @@ mod object;
 mod pace;
 #[doc(hidden)]
 pub mod peer;
+mod pinned;
+mod place;
+mod ranges;
 mod read;
 mod renewal;
 mod retention;
 mod route;
+mod source;
+mod staged;
 #[cfg(feature = "object-store")]
 pub mod store;
 #[cfg(feature = "opentelemetry")]
@@ -61,17 +77,21 @@ mod telemetry;
 mod tls;
 mod view;
 mod volley;
+mod workers;
 mod write;
 mod writer;
 
 pub use admin::NodeReport;
 pub use bucket::Bucket;
-pub use buffers::{Buffers, Source};
+pub use buffers::{Buffers, Memory};
 pub use bytes::Bytes;
 pub use client::Client;
 pub use config::{Config, DEFAULT_ENDPOINT, Transport, saved_token_path};
 pub use duration::parse_duration;
-pub use headrace_fabric::{Buffer, Pool, Region};
+pub use headrace_fabric::{
+    Buffer, Pool, Region,
+    device::{After, AnyBuffer, DeviceBuffer, Event, Gpu, RawStream},
+};
 pub use headrace_proto::{
     BLOCK_BYTES, CHUNK_BYTES, DriveId, Error, Head, Kind, MAX_KEY_BYTES, MAX_OBJECT_BYTES, NodeId, Result, Version,
     grpc::{
@@ -85,6 +105,8 @@ pub use list::{Entry, ListOptions, Page};
 pub use membership::{DrainProgress, Share};
 pub use node::Route;
 pub use object::Object;
+pub use place::Place;
 pub use retention::{Released, Selection, Warmed};
+pub use source::Source;
 pub use write::PutOptions;
 pub use writer::Writer;

@@ -5,12 +5,12 @@ use std::{pin::pin, sync::Arc, time::Duration};
 use headrace_proto::{
     Error, Kind, NodeId, PROTOCOL_VERSION, Result,
     frame::Request,
-    grpc::{OpenSessionRequest, cache_client::CacheClient},
+    grpc::{OpenSessionRequest, Session, cache_client::CacheClient},
 };
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::{
-    sync::Notify,
+    sync::{Notify, Semaphore},
     time::{Instant, timeout_at},
 };
 
@@ -20,6 +20,7 @@ use crate::{
     config::Address,
     control::{self, Channel, after},
     link::{Answer, Body, Link, SILENCE, local, rdma::Rails, stream},
+    pinned::pinned_bytes_per_node,
     telemetry::Span,
 };
 
@@ -48,6 +49,8 @@ pub struct Route {
 pub(crate) struct Node {
     pub id: NodeId,
     pub address: Address,
+    /// The bytes of the pinned ring that this node's chunks may still take.
+    pub pinned_share: Arc<Semaphore>,
     shared: Arc<Shared>,
     channel: std::sync::OnceLock<Channel>,
     rails: Rails,
@@ -82,6 +85,7 @@ impl Node {
         Self {
             id,
             address,
+            pinned_share: Arc::new(Semaphore::new(pinned_bytes_per_node())),
             shared,
             channel: Default::default(),
             rails: Rails::default(),
@@ -212,7 +216,7 @@ impl Node {
             return;
         }
         let node = self.clone();
-        tokio::spawn(async move {
+        self.shared.workers.caller().spawn(async move {
             let opened = node.open().await;
             let mut state = node.state.lock();
             state.connecting = false;
@@ -237,7 +241,7 @@ impl Node {
     }
 
     /// Picks the transport.
-    async fn open(&self) -> Result<(Link, Route)> {
+    async fn open(self: &Arc<Self>) -> Result<(Link, Route)> {
         let reason = match self.shared.config.transport {
             Transport::Local | Transport::Tcp => "asked for".to_owned(),
             transport => match self.open_rdma().await.map_err(|error| control::at(&self.address, error))? {
@@ -270,12 +274,22 @@ impl Node {
         Ok(opened)
     }
 
-    async fn open_stream(&self) -> Result<(Link, Transport)> {
+    async fn open_stream(self: &Arc<Self>) -> Result<(Link, Transport)> {
         // Lacking a NIC, or being refused RDMA, is no failure.
         let rdma_failed = self.state.lock().setback.as_ref().is_some_and(|it| it.error.kind() == Kind::Unavailable);
         let request = OpenSessionRequest { protocol_version: PROTOCOL_VERSION, rdma_failed };
         let session = CacheClient::new(self.channel()).open_session(request).await?.into_inner();
         check_identity(self.id, &session.node)?;
+        if self.state.lock().links.iter().any(Link::is_open) {
+            // Only load opens a further flow, so it gets a thread of its own. Small calls stay on the first.
+            let node = self.clone();
+            return self.shared.workers.run(async move { node.dial(session).await }).await;
+        }
+        self.dial(session).await
+    }
+
+    /// The link is driven by the runtime that this runs on.
+    async fn dial(&self, session: Session) -> Result<(Link, Transport)> {
         let asked = self.shared.config.transport;
         if asked != Transport::Tcp {
             match local::connect(&session, self.shared.fresh.clone()).await {

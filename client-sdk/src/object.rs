@@ -7,14 +7,14 @@ use futures::{
     StreamExt, TryFutureExt, TryStreamExt,
     stream::{self, BoxStream},
 };
-use headrace_fabric::Scatter;
 use headrace_proto::{CHUNK_BYTES, Error, Head, Kind, Result, Span, grpc::BucketInfo};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    Bucket, Buffers,
+    Bucket, Buffers, Place,
     bucket::{freeze, wanted},
-    read::{Reader, Wanted, clip},
+    ranges::Target,
+    read::{Reader, clip},
     telemetry,
 };
 
@@ -68,9 +68,24 @@ impl Object {
 
     /// Fills `buffers` from `offset` on, as far as the object goes, and returns the length.
     pub async fn read_into<B: Buffers>(&self, offset: u64, buffers: B) -> (B, Result<usize>) {
-        let mut scatter = buffers.into_scatter();
-        let result = self.fill(offset, &mut scatter).await;
-        (B::from_scatter(scatter), result)
+        let (mut buffers, lens) = self.read_ranges_into(vec![(offset, buffers)]).await;
+        (buffers.remove(0), lens.map(|lens| lens[0]))
+    }
+
+    /// [`Self::read_into`] for many ranges, each at an offset or a [`Place`]. They may overlap and come in any order,
+    /// and near ones are fetched together. Returns the length of each.
+    ///
+    /// # Errors
+    /// [`Kind::OutOfRange`], before anything is read, if any starts past the end.
+    pub async fn read_ranges_into<P: Into<Place>, B: Buffers>(
+        &self,
+        ranges: Vec<(P, B)>,
+    ) -> (Vec<B>, Result<Vec<usize>>) {
+        let target =
+            |(place, buffers): (P, B)| Target { place: place.into(), buffers: buffers.into_memory().into_any() };
+        let mut targets: Vec<_> = ranges.into_iter().map(target).collect();
+        let lens = self.fill(&mut targets).await;
+        (targets.into_iter().map(|target| B::from_memory(target.buffers.into())).collect(), lens)
     }
 
     /// The range in order, in pieces of up to 4 MiB, with 64 MiB read ahead by default. An error ends the stream.
@@ -96,10 +111,12 @@ impl Object {
         stream::try_unfold(reads.buffered(self.read_ahead_chunks).boxed(), until_failure).boxed()
     }
 
-    async fn fill(&self, offset: u64, buffers: &mut Scatter) -> Result<usize> {
-        let range = clip(&Wanted::at(offset, buffers.len() as u64), &self.head)?;
-        match self.bucket.span("read").run(self.reader().read_range(&self.head, range.clone(), buffers)).await? {
-            None => Ok((range.end - range.start) as usize),
+    async fn fill(&self, targets: &mut [Target]) -> Result<Vec<usize>> {
+        let lens = targets.iter().map(|target| target.len_in(&self.head)).collect::<Result<_>>()?;
+        let earlier_work = self.bucket.after_earlier_work(targets.iter().flat_map(|it| it.buffers.device_buffers()));
+        earlier_work.await?;
+        match self.bucket.span("read").run(self.reader().read_ranges(&self.head, targets)).await? {
+            None => Ok(lens),
             Some(index) => Err(self.gone(index).await),
         }
     }

@@ -1,15 +1,9 @@
 //! A get: the head, with the bytes if they lie in one chunk, and otherwise every chunk from its owners at once.
 
-use std::{
-    ops::Range,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-};
+use std::{ops::Range, sync::Arc};
 
-use futures::{StreamExt, future::join_all, stream};
-use headrace_fabric::{Buffer, Scatter};
+use futures::future::join_all;
+use headrace_fabric::{Buffer, Scatter, device::AnyBuffer};
 use headrace_proto::{
     BLOCK_BYTES, ChunkId, Error, Head, Kind, MAX_OBJECT_BYTES, Partition, Result, Span, checksum,
     frame::{Delivery, Operation, Reply, Request, malformed},
@@ -22,13 +16,11 @@ use crate::{
     link::{Answer, Body},
     lookup::lookup,
     node::Node,
+    ranges::Target,
     route::{Search, Step, is_passing},
     view::View,
 };
 
-/// Chunks in flight for one call: enough for each node's drives and link, up to a limit.
-const CHUNKS_PER_NODE: usize = 8;
-const MAX_CHUNKS_IN_FLIGHT: usize = 128;
 /// How often one node may send a chunk that fails its checksum although its own copy is good.
 const MAX_MISMATCHES: usize = 3;
 
@@ -37,6 +29,14 @@ pub(crate) struct Wanted {
     pub range: Range<u64>,
     /// The caller wants all of the object, so `range` is only what its buffer holds.
     pub whole: bool,
+}
+
+/// Where a get puts its bytes.
+pub(crate) enum Landing<'a> {
+    /// The caller's host memory, or new memory if this is `None`.
+    Host(&'a mut Option<Scatter>),
+    /// The caller's buffers, of which some are on a GPU.
+    Device(&'a mut Scatter<AnyBuffer>),
 }
 
 /// One key of one bucket, being read.
@@ -48,12 +48,15 @@ pub(crate) struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    /// Reads the current version into the front of `target`, or into new memory if that is `None`. Returns the length.
-    pub async fn get(self, wanted: &Wanted, target: &mut Option<Scatter>) -> Result<Option<usize>> {
-        let given = target.is_some();
+    /// Reads the current version into the front of `landing`. Returns the length.
+    pub async fn get(self, wanted: &Wanted, landing: &mut Landing<'_>) -> Result<Option<usize>> {
         let (mut incomplete, mut deadline, mut tries) = (None, None, 0);
         loop {
-            let Some((head, delivered)) = self.get_current(wanted, target).await? else { return Ok(None) };
+            let current = match landing {
+                Landing::Host(target) => self.get_current(wanted, target).await,
+                Landing::Device(buffers) => Box::pin(self.get_current_staged(wanted, buffers)).await,
+            };
+            let Some((head, delivered)) = current? else { return Ok(None) };
             let range = clip(wanted, &head)?;
             let len = (range.end - range.start) as usize;
             if delivered.is_some() {
@@ -66,14 +69,7 @@ impl Reader<'_> {
                 Box::pin(self.report_lost(self.chunk(&head, index))).await;
                 return Ok(None);
             }
-            if !given {
-                *target = Some(self.bucket.client().shared().fresh.take(len)?.into());
-            }
-            let buffers = target.as_mut().expect("given or just made");
-            let gone = Box::pin(self.read_range(&head, range, buffers)).await;
-            // Memory that was made for this version must not serve another, here or in a caller that tries again.
-            target.take_if(|_| !given && gone != Ok(None));
-            let Some(index) = gone? else { return Ok(Some(len)) };
+            let Some(index) = Box::pin(self.read_range(&head, range, landing)).await? else { return Ok(Some(len)) };
             tries = if incomplete.is_some_and(|(version, _)| version == head.version) { tries + 1 } else { 1 };
             incomplete = Some((head.version, index));
             if self.info.origin.is_some() {
@@ -85,32 +81,27 @@ impl Reader<'_> {
         }
     }
 
-    /// Reads a range of one version into the front of `buffers`. Returns the index of a chunk that is gone, if any.
-    pub async fn read_range(self, head: &Head, range: Range<u64>, buffers: &mut Scatter) -> Result<Option<u32>> {
-        let in_flight = self.bucket.step().await?.view.nodes.len() * CHUNKS_PER_NODE;
-        let mut rest = std::mem::take(buffers);
-        let stopped = &AtomicBool::new(false);
-        let mut outcome = Ok(None);
-        {
-            let reads = Span::cover(range).map(|span| {
-                let mut part = Some(rest.split_to(span.bytes.len()));
-                async move {
-                    let found =
-                        if stopped.load(Relaxed) { Ok(true) } else { self.read_span(head, &span, &mut part).await };
-                    (span.index, part, found)
-                }
-            });
-            // Every read is awaited, even after a failure, because each holds a part of the caller's memory.
-            let mut reads = stream::iter(reads).buffered(in_flight.min(MAX_CHUNKS_IN_FLIGHT));
-            while let Some((index, part, found)) = reads.next().await {
-                buffers.append(part.expect("a read returns its part"));
-                if found != Ok(true) && !stopped.swap(true, Relaxed) {
-                    outcome = found.map(|_| Some(index));
-                }
-            }
+    /// Reads a range of one version into the front of `landing`. Returns the index of a chunk that is gone, if any.
+    async fn read_range(self, head: &Head, range: Range<u64>, landing: &mut Landing<'_>) -> Result<Option<u32>> {
+        let is_new = matches!(landing, Landing::Host(None));
+        let len = (range.end - range.start) as usize;
+        let buffers = match landing {
+            Landing::Host(target) => match target.take() {
+                Some(given) => given.into_any(),
+                None => AnyBuffer::Host(self.bucket.client().shared().fresh.take(len)?).into(),
+            },
+            Landing::Device(buffers) => std::mem::take(*buffers),
+        };
+        let mut targets = [Target { place: range.start.into(), buffers }];
+        let gone = self.read_ranges(head, &mut targets).await;
+        let [Target { buffers, .. }] = targets;
+        match landing {
+            // Memory that was made for this version must not serve another, here or in a caller that tries again.
+            Landing::Host(_) if is_new && gone != Ok(None) => {}
+            Landing::Host(target) => **target = Some(buffers.into_host().expect("host memory went in")),
+            Landing::Device(given) => **given = buffers,
         }
-        buffers.append(rest);
-        outcome
+        gone
     }
 
     /// Reads part of one chunk. Returns false if no node has it, or if its version is no longer current.
@@ -294,7 +285,12 @@ impl Wanted {
 
     /// The whole object, which must fit `target` if there is one.
     pub fn all_into(target: Option<&Scatter>) -> Self {
-        Self { whole: true, ..Self::at(0, target.map_or(u64::MAX, |target| target.len() as u64)) }
+        Self::all_of(target.map_or(usize::MAX, Scatter::len))
+    }
+
+    /// The whole object, which must have at most `len` bytes.
+    pub fn all_of(len: usize) -> Self {
+        Self { whole: true, ..Self::at(0, len as u64) }
     }
 
     fn margins(&self) -> Margins {

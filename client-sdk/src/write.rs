@@ -11,7 +11,7 @@ use headrace_proto::{
     grpc::BucketInfo,
     placement::Map,
 };
-use tokio::time::Instant;
+use tokio::{sync::OwnedSemaphorePermit, time::Instant};
 
 use crate::{
     Bucket, Source,
@@ -19,6 +19,7 @@ use crate::{
     lookup::lookup,
     node::Node,
     route::{Failure, Search, Step, is_passing},
+    source::HostBytes,
 };
 
 /// How many chunks one put has in flight, which bounds the memory of a streaming put.
@@ -52,7 +53,7 @@ impl PutOptions {
 
 /// One version of one key, being written.
 pub(crate) struct Put {
-    bucket: Bucket,
+    pub bucket: Bucket,
     info: Arc<BucketInfo>,
     key: String,
     pub version: Version,
@@ -72,7 +73,7 @@ pub(crate) struct Contents {
 #[derive(Clone)]
 pub(crate) struct Chunk {
     index: u32,
-    bytes: Source,
+    bytes: HostBytes,
     sums: Bytes,
 }
 
@@ -97,9 +98,13 @@ impl Put {
     /// Writes an object that is all in memory. Returns whether it was stored.
     pub async fn write_all(&self, mut bytes: Source) -> Result<bool> {
         let mut contents = Contents::default();
+        if bytes.is_empty() {
+            return self.commit(&contents, None).await;
+        }
         if bytes.len() <= CHUNK_BYTES {
-            let only = (!bytes.is_empty()).then(|| self.sum(&mut contents, bytes));
-            return self.commit(&contents, only).await;
+            let (bytes, _share) = self.on_host(bytes, 0).await?;
+            let only = self.sum(&mut contents, bytes);
+            return self.commit(&contents, Some(only)).await;
         }
         Box::pin(async {
             if self.is_needless().await? {
@@ -107,13 +112,21 @@ impl Put {
             }
             self.check_room(bytes.len() as u64).await?;
             let failure = &std::sync::OnceLock::new();
-            let chunks = std::iter::from_fn(|| {
-                (!bytes.is_empty() && failure.get().is_none())
-                    .then(|| self.sum(&mut contents, bytes.split_to(CHUNK_BYTES)))
+            let pieces = std::iter::from_fn(|| {
+                (!bytes.is_empty() && failure.get().is_none()).then(|| bytes.split_to(CHUNK_BYTES))
             });
+            let chunks = stream::iter(pieces.zip(0..))
+                .then(|(piece, index)| self.on_host(piece, index))
+                .map_ok(|(bytes, share)| (self.sum(&mut contents, bytes), share));
             // Every write is awaited, even after a failure, because each may be reading the caller's memory.
-            let write = |chunk| async move { drop(self.write_chunk(chunk).await.map_err(|error| failure.set(error))) };
-            stream::iter(chunks).for_each_concurrent(CHUNKS_IN_FLIGHT, write).await;
+            let write = |chunk: Result<(Chunk, _)>| async move {
+                let written = match chunk {
+                    Ok((chunk, _share)) => self.write_chunk(chunk).await,
+                    Err(error) => Err(error),
+                };
+                drop(written.map_err(|error| failure.set(error)));
+            };
+            chunks.for_each_concurrent(CHUNKS_IN_FLIGHT, write).await;
             match failure.get() {
                 Some(error) => Err(error.clone()),
                 None => self.commit(&contents, None).await,
@@ -145,8 +158,13 @@ impl Put {
         Err(Error::new(Kind::Full, message))
     }
 
+    /// [`Source::on_host`] for bytes of the chunk with this index.
+    pub async fn on_host(&self, bytes: Source, index: u32) -> Result<(HostBytes, Option<OwnedSemaphorePermit>)> {
+        bytes.on_host(&self.bucket, || self.chunk_id(index).partition()).await
+    }
+
     /// Adds the next chunk to `contents`.
-    pub fn sum(&self, contents: &mut Contents, bytes: Source) -> Chunk {
+    pub fn sum(&self, contents: &mut Contents, bytes: HostBytes) -> Chunk {
         let index = (contents.size / CHUNK_BYTES as u64) as u32;
         contents.size += bytes.len() as u64;
         let sums = contents.checksum.add_chunk(self.chunk_id(index), bytes.slices()).into();

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use headrace_fabric::Buffer;
+use headrace_fabric::{Buffer, Scatter};
 use headrace_proto::{CHUNK_BYTES, Error, Result, Version};
 use tokio::task::JoinSet;
 
 use crate::{
     Source,
     buffers::FreshMemory,
+    source::HostBytes,
     telemetry::Span,
     write::{CHUNKS_IN_FLIGHT, Contents, Put},
 };
@@ -31,7 +32,7 @@ pub struct Writer {
 enum Held {
     #[default]
     Nothing,
-    Whole(Source),
+    Whole(HostBytes),
     Filling(Buffer, usize),
 }
 
@@ -46,7 +47,7 @@ impl Writer {
         self.put.version
     }
 
-    /// Appends bytes. Pieces that are multiples of [`CHUNK_BYTES`] are sent without a copy.
+    /// Appends bytes. Pieces of host memory that are multiples of [`CHUNK_BYTES`] are sent without a copy.
     pub async fn write(&mut self, bytes: impl Into<Source>) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)?;
         // Stays in place if this future is dropped with only some of the bytes taken.
@@ -69,12 +70,19 @@ impl Writer {
     }
 
     async fn append(&mut self, mut bytes: Source) -> Result<()> {
+        let earlier_work = self.put.bucket.after_earlier_work(bytes.device_buffers());
+        earlier_work.await?;
         while !bytes.is_empty() {
+            let index = (self.contents.size / CHUNK_BYTES as u64) as u32;
             match &mut self.held {
-                Held::Nothing if bytes.len() >= CHUNK_BYTES => self.held = Held::Whole(bytes.split_to(CHUNK_BYTES)),
+                // Pinned memory is never held back, because an idle writer would keep it from other calls.
+                Held::Nothing if bytes.len() >= CHUNK_BYTES && bytes.is_on_host() => {
+                    self.held = Held::Whole(self.put.on_host(bytes.split_to(CHUNK_BYTES), index).await?.0);
+                }
                 Held::Nothing => self.held = Held::Filling(self.fresh.take(CHUNK_BYTES)?, 0),
                 Held::Filling(buffer, filled) if *filled < CHUNK_BYTES => {
-                    for slice in bytes.split_to(CHUNK_BYTES - *filled).slices() {
+                    let (piece, _share) = self.put.on_host(bytes.split_to(CHUNK_BYTES - *filled), index).await?;
+                    for slice in piece.slices() {
                         buffer[*filled..][..slice.len()].copy_from_slice(slice);
                         *filled += slice.len();
                     }
@@ -85,11 +93,11 @@ impl Writer {
         Ok(())
     }
 
-    fn take_held(&mut self) -> Option<Source> {
+    fn take_held(&mut self) -> Option<HostBytes> {
         match std::mem::take(&mut self.held) {
             Held::Nothing => None,
             Held::Whole(bytes) => Some(bytes),
-            Held::Filling(buffer, filled) => Some(Source::from(buffer).split_to(filled)),
+            Held::Filling(buffer, filled) => Some(HostBytes::from(Scatter::from(buffer)).split_to(filled)),
         }
     }
 

@@ -1,6 +1,7 @@
-//! Memory that drives and NICs move bytes into: regions, the buffers that own parts of them, and pools.
+//! Memory that drives, NICs and GPUs move bytes into: regions, the buffers that own parts of them, and pools.
 
 mod buffer;
+pub mod device;
 mod polling;
 mod pool;
 mod region;
@@ -14,4 +15,4 @@ pub use buffer::Buffer;
 pub use polling::Polling;
 pub use pool::Pool;
 pub use region::{HUGE_PAGE_BYTES, Pages, Region};
-pub use scatter::Scatter;
+pub use scatter::{Divisible, Scatter};

@@ -64,6 +64,11 @@ impl Pool {
         }))
     }
 
+    /// Whether both are handles to the same pool.
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub fn capacity_bytes(&self) -> usize {
         self.0.len
     }

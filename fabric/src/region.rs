@@ -11,7 +11,10 @@ use std::{
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use crate::shared::{self, SharedFile};
+use crate::{
+    device::Pinning,
+    shared::{self, SharedFile},
+};
 
 pub const HUGE_PAGE_BYTES: usize = 2 << 20;
 const GIANT_PAGE_BYTES: usize = 1 << 30;
@@ -23,6 +26,7 @@ pub struct Region {
     len: usize,
     registered: bool,
     backing: Backing,
+    pub(crate) pinning: Option<Pinning>,
     #[cfg(feature = "rdma")]
     pub(crate) registrations: crate::verbs::Registrations,
 }
@@ -161,6 +165,7 @@ impl Region {
             len,
             registered: false,
             backing,
+            pinning: None,
             #[cfg(feature = "rdma")]
             registrations: Default::default(),
         }
@@ -179,7 +184,8 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        // NICs let go of the memory before it is freed.
+        // GPUs and NICs let go of the memory before it is freed.
+        self.pinning = None;
         #[cfg(feature = "rdma")]
         self.registrations.clear();
         if let Backing::Mapping { mapped, file, .. } = &self.backing {

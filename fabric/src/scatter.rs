@@ -4,40 +4,47 @@ use std::collections::VecDeque;
 
 use crate::Buffer;
 
+/// Memory that can be cut in two and joined again, as a [`Buffer`] can.
+pub trait Divisible: Sized {
+    fn size(&self) -> usize;
+    /// See [`Buffer::split_to`].
+    fn split_to(&mut self, len: usize) -> Self;
+    /// See [`Buffer::join`].
+    fn join(&mut self, next: Self) -> Result<(), Self>;
+}
+
+impl Divisible for Buffer {
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    fn split_to(&mut self, len: usize) -> Self {
+        Self::split_to(self, len)
+    }
+
+    fn join(&mut self, next: Self) -> Result<(), Self> {
+        Self::join(self, next)
+    }
+}
+
 /// Buffers in a row. After cuts are [appended](Self::append) in order, the original buffers come back.
-#[derive(Debug, Default)]
-pub struct Scatter {
-    pieces: VecDeque<Piece>,
+#[derive(Debug)]
+pub struct Scatter<B = Buffer> {
+    pieces: VecDeque<Piece<B>>,
     len: usize,
 }
 
 #[derive(Debug)]
-struct Piece {
-    buffer: Buffer,
+struct Piece<B> {
+    buffer: B,
     /// Cut from the end of the piece before, not merely next to it.
     continues: bool,
 }
 
 impl Scatter {
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    pub fn buffers(&self) -> impl ExactSizeIterator<Item = &Buffer> {
-        self.pieces.iter().map(|piece| &piece.buffer)
-    }
-
     /// Whether any part is [lent](Buffer::lent).
     pub fn is_lent(&self) -> bool {
         self.buffers().any(Buffer::is_lent)
-    }
-
-    pub fn into_buffers(self) -> impl Iterator<Item = Buffer> {
-        self.pieces.into_iter().map(|piece| piece.buffer)
     }
 
     /// The first `len` bytes, piece by piece.
@@ -69,6 +76,35 @@ impl Scatter {
             }
         }
     }
+}
+
+impl<B: Divisible> Scatter<B> {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub fn buffers(&self) -> impl ExactSizeIterator<Item = &B> {
+        self.pieces.iter().map(|piece| &piece.buffer)
+    }
+
+    /// The caller must leave each buffer's length as it is.
+    pub(crate) fn buffers_mut(&mut self) -> impl Iterator<Item = &mut B> {
+        self.pieces.iter_mut().map(|piece| &mut piece.buffer)
+    }
+
+    pub fn into_buffers(self) -> impl Iterator<Item = B> {
+        self.pieces.into_iter().map(|piece| piece.buffer)
+    }
+
+    /// The same run of bytes, and the same cuts, in another type of buffer.
+    pub(crate) fn convert<C>(self, convert: impl Fn(B) -> C) -> Scatter<C> {
+        let piece = |Piece { buffer, continues }| Piece { buffer: convert(buffer), continues };
+        Scatter { pieces: self.pieces.into_iter().map(piece).collect(), len: self.len }
+    }
 
     /// Takes the first `len` bytes.
     ///
@@ -84,7 +120,7 @@ impl Scatter {
         while front.len < len {
             let missing = len - front.len;
             let first = &mut self.pieces[0];
-            front.push(if first.buffer.len() > missing {
+            front.push(if first.buffer.size() > missing {
                 Piece {
                     buffer: first.buffer.split_to(missing),
                     continues: std::mem::replace(&mut first.continues, true),
@@ -100,7 +136,7 @@ impl Scatter {
     /// Drops the first buffer, the last, or both.
     pub fn drop_ends(&mut self, first: bool, last: bool) {
         let ends = [self.pieces.pop_front_if(|_| first), self.pieces.pop_back_if(|_| last)];
-        self.len -= ends.iter().flatten().map(|piece| piece.buffer.len()).sum::<usize>();
+        self.len -= ends.iter().flatten().map(|piece| piece.buffer.size()).sum::<usize>();
     }
 
     pub fn append(&mut self, next: Self) {
@@ -111,8 +147,8 @@ impl Scatter {
         }
     }
 
-    fn push(&mut self, Piece { buffer, continues }: Piece) {
-        self.len += buffer.len();
+    fn push(&mut self, Piece { buffer, continues }: Piece<B>) {
+        self.len += buffer.size();
         let joined = match self.pieces.back_mut() {
             Some(last) if continues => last.buffer.join(buffer),
             _ => Err(buffer),
@@ -123,14 +159,20 @@ impl Scatter {
     }
 }
 
-impl From<Buffer> for Scatter {
-    fn from(buffer: Buffer) -> Self {
-        Self { len: buffer.len(), pieces: [Piece { buffer, continues: false }].into() }
+impl<B> Default for Scatter<B> {
+    fn default() -> Self {
+        Self { pieces: VecDeque::new(), len: 0 }
     }
 }
 
-impl FromIterator<Buffer> for Scatter {
-    fn from_iter<I: IntoIterator<Item = Buffer>>(buffers: I) -> Self {
+impl<B: Divisible> From<B> for Scatter<B> {
+    fn from(buffer: B) -> Self {
+        Self { len: buffer.size(), pieces: [Piece { buffer, continues: false }].into() }
+    }
+}
+
+impl<B: Divisible> FromIterator<B> for Scatter<B> {
+    fn from_iter<I: IntoIterator<Item = B>>(buffers: I) -> Self {
         let mut scatter = Self::default();
         buffers.into_iter().for_each(|buffer| scatter.push(Piece { buffer, continues: false }));
         scatter
@@ -150,7 +192,7 @@ mod tests {
             let mut rest: Scatter = lens.iter().map(|&len| memory.split_to(len)).collect();
             let bytes: Vec<u8> = (0..rest.len() as u8).collect();
 
-            let mut whole = Scatter::default();
+            let mut whole: Scatter = Scatter::default();
             while !rest.is_empty() {
                 let mut cut = rest.split_to(random.usize(..=rest.len()));
                 cut.write(0, &bytes[whole.len()..]);

@@ -105,7 +105,7 @@ impl Buffer {
         let file = self.region().shared_file().filter(|file| !file.forked.load(Relaxed))?;
         let (start, end) = (self.address(), self.address() + len.min(self.len()));
         let pages = start.next_multiple_of(page_size())..end - end % page_size();
-        let usable = !pages.is_empty() && !is_retired(&pages);
+        let usable = !pages.is_empty() && !is_retired(&self[pages.start - start..pages.end - start]);
         usable.then(|| SharedPages {
             file,
             file_offset: (pages.start - file.start) as u64,
@@ -130,8 +130,9 @@ pub fn retire(pages: &mut [u8]) {
     ANY_RETIRED.store(true, Relaxed);
 }
 
-/// Whether any of these addresses has new pages, which neither a node nor a NIC that registered the old ones sees.
-pub(crate) fn is_retired(addresses: &Range<usize>) -> bool {
+/// Whether any of these bytes has new pages, which no node sees, nor any NIC or GPU that registered the old ones.
+pub fn is_retired(bytes: &[u8]) -> bool {
+    let addresses = bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len();
     let overlaps = |retired: &Range<usize>| retired.start < addresses.end && addresses.start < retired.end;
     ANY_RETIRED.load(Relaxed) && files().iter().flat_map(|entry| &entry.retired).any(overlaps)
 }

@@ -1,4 +1,4 @@
-//! Starts real Headrace processes for tests. Build them first: `cargo build --workspace --bins`.
+//! Starts real Headrace processes for tests. Build them first: `cargo build --workspace`.
 //!
 //! Everything here panics when it fails, prints the logs of its processes if the test fails, and ends those processes
 //! when it is dropped or the test is killed. Calls that start or stop a process block, so a test with traffic in the
@@ -10,6 +10,7 @@ mod cli;
 mod cluster;
 mod content;
 mod etcd;
+pub mod gpu;
 mod history;
 mod loops;
 mod network;

@@ -25,7 +25,7 @@ const OWN_PROCESS_VARIABLE: &str = "HEADRACE_TEST_OWN_PROCESS";
 pub fn binary(name: &str) -> PathBuf {
     let test = std::env::current_exe().expect("the test's own path");
     let found = test.ancestors().skip(1).take(2).map(|folder| folder.join(name)).find(|path| path.is_file());
-    found.unwrap_or_else(|| panic!("{name} is not built; run `cargo build --workspace --bins` first"))
+    found.unwrap_or_else(|| panic!("{name} is not built; run `cargo build --workspace` first"))
 }
 
 /// A command that the kernel kills when the thread that spawns it ends. It inherits no `HEADRACE_*` setting

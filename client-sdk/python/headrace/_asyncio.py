@@ -138,6 +138,7 @@ class AsyncBucket(BaseBucket):
     exists_many = _coroutine(_native.Bucket.exists_many)
     read = _coroutine(_native.Bucket.read)
     read_into = _coroutine(_native.Bucket.read_into)
+    read_ranges_into = _coroutine(_native.Bucket.read_ranges_into)
     warm = _coroutine(_native.Bucket.warm)
     pin = _coroutine(_native.Bucket.pin)
     unpin = _coroutine(_native.Bucket.unpin)

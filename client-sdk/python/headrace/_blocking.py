@@ -75,6 +75,7 @@ class Bucket(BaseBucket):
     exists_many = _blocking(_native.Bucket.exists_many)
     read = _blocking(_native.Bucket.read)
     read_into = _blocking(_native.Bucket.read_into)
+    read_ranges_into = _blocking(_native.Bucket.read_ranges_into)
     warm = _blocking(_native.Bucket.warm)
     pin = _blocking(_native.Bucket.pin)
     unpin = _blocking(_native.Bucket.unpin)

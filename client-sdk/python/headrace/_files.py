@@ -28,6 +28,12 @@ MAX_AHEAD_BYTES = 8 * CHUNK_BYTES
 SCAN_READS = 3
 
 
+def _is_array(value: object) -> bool:
+    """Whether it may be a tensor or in GPU memory, neither of which Python's own files can fill."""
+    has_interface = hasattr(value, "__dlpack_device__") or hasattr(value, "__cuda_array_interface__")
+    return has_interface and not hasattr(value, "__array_interface__")
+
+
 class _RawReader(io.RawIOBase):
     """Reads ahead of a scan by as much as the scan has covered, so that it never fetches over twice what is used."""
 
@@ -131,6 +137,14 @@ class Reader(io.BufferedReader):
         data = self.bucket._native.read(self.name, self.head, position, length).wait()
         self.seek(position + len(data))
         return data
+
+    def readinto(self, buffer: Any, /) -> int:
+        if isinstance(buffer, bytearray | memoryview) or not _is_array(buffer):
+            return super().readinto(buffer)
+        position = self.tell()
+        length = self.bucket._native.read_into(self.name, self.head, buffer, min(position, self.size)).wait()
+        self.seek(position + length)
+        return length
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return type(self), (self.bucket, self.name, self.head), self.tell()

@@ -1,20 +1,21 @@
 //! Arguments as Python programs write them.
 
-use std::{ops::Range, time::Duration};
+use std::{ops, time::Duration};
 
+use headrace::Place;
 use pyo3::{
     exceptions::PyTypeError,
     prelude::*,
     types::{PyBytes, PyString},
 };
 
-use crate::results::invalid;
+use crate::results::{invalid, raise};
 
 /// A batch's keys, in two allocations however many there are.
 #[derive(Default)]
 pub struct Keys {
     text: String,
-    ranges: Vec<Range<usize>>,
+    ranges: Vec<ops::Range<usize>>,
 }
 
 impl Keys {
@@ -105,5 +106,28 @@ impl FromPyObject<'_, '_> for Size {
                 object.repr()?
             ))),
         }
+    }
+}
+
+/// A buffer and where its bytes lie: (offset, buffer), or (offset, buffer, width, stride).
+pub struct Range<'py> {
+    pub place: Place,
+    pub buffer: Bound<'py, PyAny>,
+}
+
+impl<'py> FromPyObject<'_, 'py> for Range<'py> {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let size = |value: &Bound<'_, PyAny>| value.extract::<Size>().map(|size| size.0);
+        let fields: Vec<Bound<'py, PyAny>> = object.extract().unwrap_or_default();
+        let place = match &fields[..] {
+            [offset, _] => size(offset)?.into(),
+            [offset, _, width, stride] => Place::strided(size(offset)?, size(width)?, size(stride)?).map_err(raise)?,
+            _ => {
+                return Err(PyTypeError::new_err("a range must be (offset, buffer) or (offset, buffer, width, stride)"));
+            }
+        };
+        Ok(Self { place, buffer: fields[1].clone() })
     }
 }

@@ -6,7 +6,7 @@ use headrace::{ListOptions, PutOptions, Selection};
 use pyo3::prelude::*;
 
 use crate::{
-    arguments::{Keys, Size, Time},
+    arguments::{Keys, Range, Size, Time},
     bytes::Bytes,
     call::Call,
     client::Client,
@@ -174,6 +174,18 @@ impl Bucket {
         let (head, (loans, buffer)) = (head.0, Loans::destination(buffer)?);
         self.call(Some(loans), |bucket| async move {
             bucket.open_version(&key, head).await?.read_into(offset.0, buffer).await.1
+        })
+    }
+
+    /// `read_into` for each (offset, buffer), with near ranges fetched together. Returns the length of each.
+    ///
+    /// (offset, buffer, width, stride) takes `width` bytes every `stride` bytes, such as some columns of a matrix.
+    fn read_ranges_into(&self, key: String, head: &Head, ranges: &Bound<'_, PyAny>) -> PyResult<Call> {
+        let ranges = ranges.try_iter()?.map(|range| range?.extract::<Range>()).collect::<PyResult<Vec<_>>>()?;
+        let (places, buffers): (Vec<_>, Vec<_>) = ranges.into_iter().map(|range| (range.place, range.buffer)).unzip();
+        let (head, (loans, buffers)) = (head.0, Loans::destinations(&buffers)?);
+        self.call(Some(loans), |bucket| async move {
+            bucket.open_version(&key, head).await?.read_ranges_into(places.into_iter().zip(buffers).collect()).await.1
         })
     }
 

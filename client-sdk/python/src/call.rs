@@ -25,9 +25,8 @@ use tokio::sync::oneshot;
 
 use crate::{
     engine::Engine,
-    export::Export,
     fork::ProcessLocal,
-    loans::Loans,
+    loans::{Held, Loans},
     results::{invalid, raise},
 };
 
@@ -42,7 +41,7 @@ type Outcome = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
 struct Finished {
     outcome: Outcome,
     /// Releasing these needs the GIL too.
-    _exports: Vec<Export>,
+    _held: Vec<Held>,
 }
 
 struct Running {
@@ -79,11 +78,11 @@ impl Call {
                 result = call => result.unwrap_or_else(|_| Err(Error::internal("the SDK panicked; see standard error"))),
             };
             // Dropping the SDK's future only asks its links to let go.
-            let exports = match loans {
+            let held = match loans {
                 Some(loans) => loans.returned().await,
                 None => Vec::new(),
             };
-            Finished { outcome: Box::new(|py| result.map_err(raise)?.into_py_any(py)), _exports: exports }
+            Finished { outcome: Box::new(|py| result.map_err(raise)?.into_py_any(py)), _held: held }
         };
         Self::from(Running { finished: Progress::Unstarted(Box::pin(finished)), wanted: vec![wanted], engine })
     }
@@ -137,10 +136,10 @@ impl Call {
             .unzip();
         let finished = join_all(ends).map(|all| {
             let outcome = |py: Python<'_>| {
-                let result = |Finished { outcome, _exports }| outcome(py).or_else(|error| error.into_py_any(py));
+                let result = |Finished { outcome, _held }| outcome(py).or_else(|error| error.into_py_any(py));
                 all.into_iter().map(result).collect::<PyResult<Vec<_>>>()?.into_py_any(py)
             };
-            Finished { outcome: Box::new(outcome), _exports: Vec::new() }
+            Finished { outcome: Box::new(outcome), _held: Vec::new() }
         });
         let wanted = wanted.into_iter().flatten().collect();
         Ok(Self::from(Running { finished: Progress::Unstarted(Box::pin(finished)), wanted, engine }))

@@ -8,7 +8,9 @@ use std::{
     ptr::NonNull,
 };
 
+use headrace_fabric::HUGE_PAGE_BYTES;
 use pyo3::{exceptions::PyTypeError, ffi, prelude::*, types::PyString};
+use rustix::mm::{Advice, madvise};
 
 use crate::results::invalid;
 
@@ -21,9 +23,14 @@ unsafe impl Send for Export {}
 unsafe impl Sync for Export {}
 
 impl Export {
-    pub fn readable(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+    /// Whether the object's type has the buffer protocol.
+    pub fn is_offered_by(object: &Bound<'_, PyAny>) -> bool {
         // SAFETY: the object is alive and this thread is attached.
-        if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 {
+        unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) != 0 }
+    }
+
+    pub fn readable(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        if !Self::is_offered_by(object) {
             if object.is_instance_of::<PyString>() {
                 return Err(PyTypeError::new_err("expected a buffer, not str; encode() the text first"));
             }
@@ -99,4 +106,18 @@ impl Drop for Export {
         // SAFETY: the view was filled and is released once. If the interpreter is gone, there is nothing to release.
         Python::try_attach(|_| unsafe { ffi::PyBuffer_Release(&mut self.0) });
     }
+}
+
+/// For memory that nothing has touched yet. Touching small pages for the first time costs more than a transfer.
+#[pyfunction]
+pub fn prefer_huge_pages(buffer: &Bound<'_, PyAny>) -> PyResult<()> {
+    let export = Export::readable(buffer)?;
+    let Range { start, end } = export.addresses();
+    let huge = start.next_multiple_of(HUGE_PAGE_BYTES)..end - end % HUGE_PAGE_BYTES;
+    if !huge.is_empty() {
+        // SAFETY: the range lies in the export, and the advice changes no contents.
+        let _ =
+            unsafe { madvise(export.start().as_ptr().with_addr(huge.start).cast(), huge.len(), Advice::LinuxHugepage) };
+    }
+    Ok(())
 }

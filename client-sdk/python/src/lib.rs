@@ -8,9 +8,11 @@ mod bucket;
 mod bytes;
 mod call;
 mod client;
+mod dlpack;
 mod engine;
 mod export;
 mod fork;
+mod gpu;
 mod loans;
 mod registered;
 mod results;
@@ -31,6 +33,9 @@ mod _native {
         bytes::Bytes,
         call::{Call, Completions},
         client::Client,
+        dlpack::read_dlpack,
+        export::prefer_huge_pages,
+        gpu::GpuStream,
         results::Head,
         writer::Writer,
     };

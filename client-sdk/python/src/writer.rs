@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures::FutureExt;
-use headrace::{CHUNK_BYTES, Error};
+use headrace::{CHUNK_BYTES, Error, Memory};
 use pyo3::prelude::*;
 use tokio::sync::{Mutex, oneshot};
 
@@ -49,15 +49,16 @@ impl Writer {
 impl Writer {
     /// Returns the length of `data`.
     fn write(&self, data: &Bound<'_, PyAny>) -> PyResult<Call> {
-        let (open, (loans, mut data)) = (self.shared()?, Loans::source(data)?);
+        let (open, (loans, data)) = (self.shared()?, Loans::source(data)?);
+        let mut data = data.into_any();
         Ok(Call::new(self.client.get().engine()?, Some(loans), async move {
             let mut slot = open.lock().await;
             // Taken out, so that a write which fails or is cancelled half way abandons the put.
             let mut open = slot.take().ok_or_else(ended)?;
             let len = data.len();
-            while data.len() > 0 {
+            while !data.is_empty() {
                 // The SDK would keep a whole chunk beyond this call. It copies anything smaller.
-                open.writer.write(data.split_to(CHUNK_BYTES / 2)).await?;
+                open.writer.write(Memory::from(data.split_to(data.len().min(CHUNK_BYTES / 2)))).await?;
             }
             *slot = Some(open);
             Ok(len)

@@ -28,7 +28,7 @@ use tokio::{
     time::Instant,
 };
 
-use crate::Source;
+use crate::source::HostBytes;
 
 /// A node that owes a reply and sends nothing for this long, not even a heartbeat, is taken to be down.
 pub(crate) const SILENCE: Duration = Duration::from_secs(4);
@@ -39,7 +39,7 @@ pub(crate) enum Body {
     #[default]
     None,
     /// The payload of a write.
-    Source { bytes: Source, sums: Bytes },
+    Source { bytes: HostBytes, sums: Bytes },
     /// Where a read's blocks go. If `buffers` is `None`, the link provides memory when payload comes.
     Target {
         buffers: Option<Scatter>,

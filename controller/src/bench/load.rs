@@ -10,11 +10,11 @@ use std::{
 
 use anyhow::{Result, ensure};
 use hdrhistogram::Histogram;
-use headrace::{Bucket, Buffer, PutOptions, peer::HUGE_PAGE_BYTES};
+use headrace::{AnyBuffer, Bucket, Gpu, PutOptions, peer::HUGE_PAGE_BYTES};
 use indicatif::ProgressBar;
 use tokio::task::JoinSet;
 
-use super::{pattern::Pattern, schedule::Schedule};
+use super::{memory, pattern::Pattern, schedule::Schedule};
 
 /// The buffers of the puts that fill the working set.
 const FILL_BYTES: usize = 32 << 20;
@@ -30,6 +30,8 @@ pub struct Workload {
     /// The object that the next put makes, if puts do not overwrite.
     pub next_new: Option<AtomicU64>,
     pub compare_every: u64,
+    /// Lanes take them in turn. With none, they use host memory.
+    pub gpus: Vec<Gpu>,
 }
 
 impl Workload {
@@ -46,13 +48,13 @@ impl Workload {
     }
 }
 
-/// One call at a time, on registered memory of its own.
+/// One call at a time, on registered or GPU memory of its own.
 pub struct Lane {
     bucket: Bucket,
     workload: Arc<Workload>,
     /// One for each size. Each buffer is away while a call has it.
-    sources: Vec<Option<Buffer>>,
-    target: Option<Buffer>,
+    sources: Vec<Option<AnyBuffer>>,
+    target: Option<AnyBuffer>,
 }
 
 /// The calls that were completed.
@@ -78,19 +80,26 @@ pub fn lanes(buckets: &[Bucket], workload: &Arc<Workload>, count: usize, write_p
     // A drive reads straight into shared memory only from the start of a page.
     let padded = |len: usize| len.next_multiple_of(rustix::param::page_size());
     let lane_bytes: usize = patterns.iter().map(Pattern::size).chain(target_bytes).map(padded).sum();
+    let host_bytes = if workload.gpus.is_empty() { lane_bytes * count } else { 0 };
     // A smaller allocation gets small pages, which slow a drive that reads into it.
-    let mut memory = buckets[0].client().allocate((lane_bytes * count).max(HUGE_PAGE_BYTES))?;
-    let mut buffer = |len| memory.split_to(padded(len)).split_to(len);
-    let lane = |bucket: &Bucket| {
-        let source = |pattern: &Pattern| {
-            let mut source = buffer(pattern.size());
-            pattern.fill(&mut source);
-            Some(source)
+    let mut on_host = buckets[0].client().allocate(host_bytes.max(HUGE_PAGE_BYTES))?;
+    let (mut lanes, mut gpus) = (Vec::new(), workload.gpus.iter().cycle());
+    for bucket in buckets.iter().cycle().take(count) {
+        let gpu = gpus.next();
+        let mut buffer = |len| match gpu {
+            Some(gpu) => gpu.allocate(len).map(AnyBuffer::from),
+            None => Ok(on_host.split_to(padded(len)).split_to(len).into()),
         };
-        let sources = patterns.iter().map(source).collect();
-        Lane { bucket: bucket.clone(), workload: workload.clone(), sources, target: target_bytes.map(&mut buffer) }
-    };
-    Ok(buckets.iter().cycle().take(count).map(lane).collect())
+        let mut sources = Vec::new();
+        for pattern in patterns {
+            let mut source = buffer(pattern.size())?;
+            memory::fill(&mut source, pattern)?;
+            sources.push(Some(source));
+        }
+        let target = target_bytes.map(buffer).transpose()?;
+        lanes.push(Lane { bucket: bucket.clone(), workload: workload.clone(), sources, target });
+    }
+    Ok(lanes)
 }
 
 /// Puts every object once.
@@ -168,22 +177,24 @@ impl Lane {
     /// The object's size.
     async fn put(&mut self, object: u64) -> Result<usize> {
         let kind = self.workload.kind(object);
-        let mut source = self.sources[kind].take().expect("no call has it");
-        self.workload.patterns[kind].stamp(&mut source, object);
+        let (pattern, mut source) = (&self.workload.patterns[kind], self.sources[kind].take().expect("no call has it"));
+        memory::stamp(&mut source, pattern, object)?;
         let (source, stored) = self.bucket.put_from(&object.to_string(), source, PutOptions::default()).await;
         stored?;
-        Ok(self.sources[kind].insert(source).len())
+        self.sources[kind] = Some(source);
+        Ok(pattern.size())
     }
 
     /// The object's size and when it had arrived, or `None` on a miss.
     async fn get(&mut self, object: u64, in_full: bool) -> Result<Option<(usize, Instant)>> {
-        let target = self.target.take().expect("no call has it");
+        let mut target = self.target.take().expect("no call has it");
+        memory::prepare_check(&mut target, in_full)?;
         let (target, found) = self.bucket.get_into(&object.to_string(), target).await;
         let arrived = Instant::now();
         let target = self.target.insert(target);
         let Some(len) = found? else { return Ok(None) };
         ensure!(
-            self.workload.patterns[self.workload.kind(object)].check(&mut target[..len], object, in_full),
+            memory::check(target, len, &self.workload.patterns[self.workload.kind(object)], object, in_full)?,
             "a get of object {object} returned other bytes than were put"
         );
         Ok(Some((len, arrived)))

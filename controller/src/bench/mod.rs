@@ -1,6 +1,7 @@
 //! `headrace bench`.
 
 mod load;
+mod memory;
 mod pattern;
 mod row;
 mod schedule;
@@ -9,7 +10,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
-use headrace::{Bucket, BucketInfo, Client, Kind, NodeReport};
+use headrace::{Bucket, BucketInfo, Client, Gpu, Kind, NodeReport};
 use serde_json::json;
 
 use self::{load::Workload, pattern::Pattern, row::Row};
@@ -63,14 +64,19 @@ pub struct Bench {
     /// How long each row is measured, after a short warm-up
     #[arg(long, value_parser = units::parse_duration, default_value = "2s")]
     duration: Duration,
-    /// Compare every byte of one get in N. All gets are checksummed, and checked once in each 4 KiB
-    #[arg(long, value_name = "N", default_value = "16", value_parser = value_parser!(u64).range(1..))]
-    compare_every: u64,
+    /// Compare every byte of one get in N. All gets are checksummed, and those into host memory are checked once in
+    /// each 4 KiB [default: 16, or 256 with --gpu]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    compare_every: Option<u64>,
+    /// Get into and put from the memory of these GPUs [default: 0]
+    #[arg(long, value_name = "N,...", value_delimiter = ',', num_args = 0..=1, default_missing_value = "0")]
+    gpu: Vec<usize>,
 }
 
 impl Bench {
     pub async fn run(self, connection: &Connection, output: Output) -> Result<Outcome> {
         self.check_memory()?;
+        let gpus = self.gpu.iter().map(|&ordinal| Gpu::open(ordinal)).collect::<Result<Vec<_>, _>>()?;
         let clients = self.clients(connection)?;
         let client = &clients[0];
         let nodes = client.status().await?;
@@ -80,7 +86,9 @@ impl Bench {
             patterns: self.size.iter().map(|&size| Pattern::new(size as usize)).collect(),
             write_percent: self.writes,
             next_new: self.new_keys.then(|| fastrand::u64(NEW_OBJECTS).into()),
-            compare_every: self.compare_every,
+            // Comparing GPU memory takes two copies that are each slower than the get.
+            compare_every: self.compare_every.unwrap_or(if gpus.is_empty() { 16 } else { 256 }),
+            gpus,
         });
 
         let name = format!("bench-{}", self.keep.clone().unwrap_or_else(|| format!("{:08x}", fastrand::u32(..))));
@@ -111,6 +119,7 @@ impl Bench {
             "objects": workload.objects,
             "write_percent": self.writes,
             "transports": transports,
+            "gpus": self.gpu,
             "threads": connection.threads(),
             "rows": rows,
         });
@@ -140,6 +149,8 @@ impl Bench {
     /// Puts the working set, unless no call needs it or a kept bucket has it.
     async fn fill(&self, buckets: &[Bucket], workload: &Arc<Workload>, output: Output) -> Result<()> {
         let (bucket, contents) = (&buckets[0], format!("{} objects of {:?} bytes", workload.objects, self.size));
+        // Objects that are put from a GPU are stamped differently.
+        let contents = if self.gpu.is_empty() { contents } else { format!("{contents}, for GPUs") };
         let is_needed = self.writes < 100 || !self.new_keys;
         if is_needed && bucket.get(CONTENTS_KEY).await?.is_none_or(|found| found != contents) {
             bucket.delete(CONTENTS_KEY).await?;
@@ -218,7 +229,8 @@ impl Bench {
         let size = Vec::from_iter(self.size.iter().map(|&size| units::size(size))).join(", ");
         let working_set = units::size(workload.bytes());
         let transports = Vec::from_iter(transports.iter().cloned()).join(" and ");
-        format!("Random {size} {calls} over {transports}, working set {working_set}\n")
+        let memory = if self.gpu.is_empty() { "" } else { " in GPU memory" };
+        format!("Random {size} {calls}{memory} over {transports}, working set {working_set}\n")
     }
 }
 

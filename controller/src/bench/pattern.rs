@@ -3,7 +3,7 @@
 //! Checking stamps alone touches a sixty-fourth of the cache lines, yet finds any page that is missing, misplaced or
 //! another object's. Damage within a page is left to the SDK's checksums and to the gets that are compared in full.
 
-const PAGE_BYTES: usize = 4096;
+pub const PAGE_BYTES: usize = 4096;
 const STAMP_BYTES: usize = 8;
 
 pub struct Pattern {
@@ -22,12 +22,12 @@ impl Pattern {
         self.random.len()
     }
 
-    /// Readies a buffer for [`Self::stamp`].
-    pub fn fill(&self, buffer: &mut [u8]) {
-        buffer.copy_from_slice(&self.random);
+    /// What a buffer must hold before [`Self::stamp`].
+    pub fn unstamped(&self) -> &[u8] {
+        &self.random
     }
 
-    /// Turns a filled buffer into the bytes of `object`.
+    /// Turns unstamped bytes, or their first pages, into those of `object`.
     pub fn stamp(&self, buffer: &mut [u8], object: u64) {
         for (page, random) in buffer.chunks_mut(PAGE_BYTES).zip(self.random.chunks(PAGE_BYTES)) {
             page.iter_mut().zip(stamp(random, object)).for_each(|(byte, stamp)| *byte = stamp);
@@ -58,8 +58,7 @@ mod tests {
     use super::*;
 
     fn object(pattern: &Pattern, object: u64) -> Vec<u8> {
-        let mut bytes = vec![0; pattern.size()];
-        pattern.fill(&mut bytes);
+        let mut bytes = pattern.unstamped().to_vec();
         pattern.stamp(&mut bytes, object);
         bytes
     }

@@ -84,7 +84,7 @@ impl Nic {
     /// The local and the remote key.
     pub(super) fn keys(&self, bytes: &[u8]) -> Option<(u32, u32)> {
         let start = bytes.as_ptr().addr();
-        if crate::shared::is_retired(&(start..start + bytes.len())) {
+        if crate::shared::is_retired(bytes) {
             return None;
         }
         let ranges = self.registered.ranges.read();

@@ -6,7 +6,7 @@ use headrace_proto::frame::MAX_PIECES;
 use super::{Scene, content_for};
 use crate::{KIB, assert_fails};
 
-const MARKER: u8 = 0xa5;
+pub(crate) const MARKER: u8 = 0xa5;
 
 pub(crate) fn mark(bytes: &mut [u8]) {
     bytes.copy_from_slice(&vec![MARKER; bytes.len()]);

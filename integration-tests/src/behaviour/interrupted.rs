@@ -110,7 +110,7 @@ pub async fn cancelled_calls_harm_nothing(scene: &Scene) {
 }
 
 /// Stores an object, and returns times that are spread over a get of it.
-async fn time_a_transfer(scene: &Scene) -> (Content, impl Iterator<Item = Duration>) {
+pub(super) async fn time_a_transfer(scene: &Scene) -> (Content, impl Iterator<Item = Duration>) {
     let stored = scene.put("stored", scene.full_or_modest(3, 1) * CHUNK_BYTES + 1).await;
     let started = Instant::now();
     scene.bucket.get("stored").await.unwrap();
@@ -118,7 +118,7 @@ async fn time_a_transfer(scene: &Scene) -> (Content, impl Iterator<Item = Durati
     (stored, (0..CUTS).map(move |cut| whole * cut / CUTS))
 }
 
-fn ended_in_time<T>(result: Result<T>) -> bool {
+pub(super) fn ended_in_time<T>(result: Result<T>) -> bool {
     result.inspect_err(|error| assert!(matches!(error.kind(), Kind::TimedOut | Kind::Unavailable), "{error}")).is_ok()
 }
 
@@ -141,7 +141,7 @@ async fn expect_whole_or_untouched(scene: &Scene, key: &str, sent: Content) {
 }
 
 /// Later transfers on the same connections follow the earlier ones.
-async fn let_transfers_end(scene: &Scene, key: &str, stored: Content) {
+pub(super) async fn let_transfers_end(scene: &Scene, key: &str, stored: Content) {
     for _ in 0..2 {
         sleep(Duration::from_millis(20)).await;
         stored.expect_at(&scene.bucket, key).await;

@@ -4,9 +4,11 @@ pub mod batches;
 pub mod blocking;
 pub mod buckets;
 pub mod buffers;
+pub mod gpu;
 pub mod interrupted;
 pub mod listing;
 pub mod objects;
+pub mod ranges;
 
 use std::sync::{Arc, Weak};
 
@@ -39,6 +41,14 @@ macro_rules! behaviour_suite {
             objects::objects_expire
             buffers::every_kind_of_memory_is_filled_and_returned
             buffers::scattered_memory_is_one_run_of_bytes
+            ranges::random_ranges_are_exact_on_the_host_and_on_gpus
+            ranges::ranges_fail_together_and_give_their_buffers_back
+            gpu::gpu_memory_is_filled_when_the_call_returns
+            gpu::memory_on_several_gpus_and_the_host_is_one_run_of_bytes
+            gpu::batches_on_gpus_have_a_result_per_key
+            gpu::a_call_comes_after_the_work_on_its_gpu_stream
+            gpu::nothing_writes_to_a_gpu_after_a_timeout
+            gpu::cancelled_gpu_calls_harm_nothing
             batches::batches_have_a_result_per_key
             batches::batches_move_the_callers_buffers
             listing::pages_hold_every_entry_once_in_order

@@ -3,7 +3,7 @@
 use std::os::unix::process::ExitStatusExt;
 
 use headrace::{Bucket, Client};
-use headrace_integration_tests::{Cli, Node, Process, assert_mentions, eventually};
+use headrace_integration_tests::{Cli, Node, Process, assert_mentions, eventually, gpu};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -104,4 +104,13 @@ async fn ctrl_c_removes_its_bucket() {
     bench.signal(Signal::INT);
     assert_eq!(bench.wait().signal(), Some(Signal::INT.as_raw()));
     assert_eq!(client.list_buckets().await.unwrap(), []);
+}
+
+#[test]
+fn gpu_memory_is_put_from_and_compared_after_each_get() {
+    let node = Node::start();
+    let cli = node.cli().env("LD_PRELOAD", gpu::stand_in().unwrap().to_str().unwrap());
+    let rows = rows(&cli, "--gpu 0,1 --size 100,5M --working-set 11M --writes 50% --depth 64 --compare-every 1");
+    assert!(rows[0]["hits"] != 0 && rows[0]["puts"] != 0);
+    assert_mentions(cli.run(&["bench", "--gpu", "2"]).exited(2).stderr, &["no GPU 2", "sees 2"]);
 }

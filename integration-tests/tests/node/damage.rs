@@ -16,7 +16,7 @@ use tempfile::{NamedTempFile, TempDir};
 use crate::{KEPT, expect_stock, stock};
 
 /// Content with a seed that `grep` can find on the drive.
-fn findable(number: usize, len: usize) -> (String, Content) {
+pub fn findable(number: usize, len: usize) -> (String, Content) {
     let name = format!("object{number:02}");
     let seed = u64::from_le_bytes(name.as_bytes().try_into().unwrap());
     // The key is stored beside the bytes, and must not be found in their place.
@@ -24,7 +24,7 @@ fn findable(number: usize, len: usize) -> (String, Content) {
 }
 
 /// Where each page of the content starts on the drive.
-fn pages(drive: &Path, content: Content) -> Vec<u64> {
+pub fn pages(drive: &Path, content: Content) -> Vec<u64> {
     let name = String::from_utf8(content.seed.to_le_bytes().into()).unwrap();
     let found = Output::of(command(["grep", "-obUaF", &name]).arg(drive).env("LC_ALL", "C")).exited(0).text();
     found.lines().map(|line| line.split_once(':').unwrap().0.parse().unwrap()).collect()
@@ -36,7 +36,7 @@ fn blank_drive() -> NamedTempFile {
     drive
 }
 
-fn flip(drive: &Path, offset: u64) {
+pub fn flip(drive: &Path, offset: u64) {
     let (file, mut byte) = (File::options().read(true).write(true).open(drive).unwrap(), [0]);
     file.read_exact_at(&mut byte, offset).unwrap();
     file.write_all_at(&[byte[0] ^ 0x10], offset).unwrap();

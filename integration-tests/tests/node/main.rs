@@ -5,6 +5,7 @@ mod crashes;
 mod damage;
 mod eviction;
 mod frames;
+mod gpu;
 mod limits;
 mod loans;
 mod object_store;

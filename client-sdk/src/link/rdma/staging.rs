@@ -91,7 +91,7 @@ impl Staging {
                     copy.write(offset, slice);
                     offset + slice.len()
                 });
-                Body::Source { bytes: crate::Source::shared(copy.into()), sums: sums.clone() }
+                Body::Source { bytes: copy.into(), sums: sums.clone() }
             }
             _ => Body::Target { buffers: Some(copy), may_borrow: false },
         };

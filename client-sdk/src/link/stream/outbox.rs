@@ -4,7 +4,7 @@ use std::{collections::VecDeque, io::IoSlice};
 
 use headrace_proto::frame::{self, Frame};
 
-use crate::{Source, link::Body};
+use crate::{link::Body, source::HostBytes};
 
 /// Calls wait unsent beyond this, where they are cheap to cancel and safe to send elsewhere.
 const OUTBOX_BYTES: usize = 1 << 20;
@@ -22,7 +22,7 @@ pub(super) struct Outbox {
 #[derive(Default)]
 struct Run {
     frames: Vec<u8>,
-    payload: Option<(u32, Source)>,
+    payload: Option<(u32, HostBytes)>,
 }
 
 impl Run {
