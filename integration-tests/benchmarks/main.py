@@ -20,10 +20,12 @@ from pathlib import Path
 from typing import Any
 
 import cluster_map
+import cores
 import cpu_profile
 import drive_gets
 import files
 import gateway
+import gpu
 import hit_rates
 import latency
 import many_objects
@@ -35,6 +37,7 @@ import read_through
 import techniques
 import telemetry
 import tls
+import weight_loading
 from processes import STOP_TIMEOUT_S, BenchmarkError, Host, output
 from report import Report, markdown
 from rounds import SAME_HOST, Setup
@@ -54,6 +57,8 @@ BENCHMARKS = TWO_HOSTS | {
     "tls": tls,
     "telemetry": telemetry,
 }
+# `all` leaves these out, because they need torch, a GPU or many cores.
+BY_NAME_ONLY: dict[str, Any] = {"weights": weight_loading, "gpu": gpu, "cores": cores}
 ROOT = Path(__file__).resolve().parents[2]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR") or ROOT / "target")
 SCRATCH_GIB = 20
@@ -70,7 +75,7 @@ def parse_arguments() -> tuple[argparse.Namespace, argparse.Namespace]:
     """The arguments, and their defaults."""
     parser = argparse.ArgumentParser(prog="run", description=__doc__)
     benchmarks = parser.add_subparsers(dest="benchmark", required=True)
-    for name, module in {"all": None, **BENCHMARKS}.items():
+    for name, module in {"all": None, **BENCHMARKS, **BY_NAME_ONLY}.items():
         about = module.__doc__ if module else "Every benchmark in turn, going on after one that fails."
         command = benchmarks.add_parser(
             name,
@@ -131,7 +136,7 @@ def run_one(arguments: argparse.Namespace, defaults: argparse.Namespace) -> int:
     report = Report()
     try:
         with prepare(arguments) as setup:
-            BENCHMARKS[arguments.benchmark].run(setup, arguments, report)
+            (BENCHMARKS | BY_NAME_ONLY)[arguments.benchmark].run(setup, arguments, report)
     finally:
         print(f"\n{markdown(report.details, aligned=True)}\n{markdown(report.tables, aligned=True)}")
     if not report.tables:

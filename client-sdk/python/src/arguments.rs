@@ -125,7 +125,9 @@ impl<'py> FromPyObject<'_, 'py> for Range<'py> {
             [offset, _] => size(offset)?.into(),
             [offset, _, width, stride] => Place::strided(size(offset)?, size(width)?, size(stride)?).map_err(raise)?,
             _ => {
-                return Err(PyTypeError::new_err("a range must be (offset, buffer) or (offset, buffer, width, stride)"));
+                return Err(PyTypeError::new_err(
+                    "a range must be (offset, buffer) or (offset, buffer, width, stride)",
+                ));
             }
         };
         Ok(Self { place, buffer: fields[1].clone() })

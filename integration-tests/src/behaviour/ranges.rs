@@ -1,6 +1,6 @@
 //! Many ranges of one version in one call.
 
-use headrace::{AnyBuffer, BLOCK_BYTES, Buffer, CHUNK_BYTES, Kind, Place};
+use headrace::{AnyBuffer, BLOCK_BYTES, Buffer, CHUNK_BYTES, Head, Kind, Place, Version};
 
 use super::{Scene, buffers::MARKER};
 use crate::{
@@ -60,12 +60,9 @@ pub async fn ranges_fail_together_and_give_their_buffers_back(scene: &Scene) {
     assert!(untouched(buffers));
     assert_fails(Place::strided(0, 5, 4), Kind::Invalid, &["at most the stride"]);
 
-    scene.bucket.delete("ranges").await.unwrap();
-    // Nodes drop the chunks of a deleted version a moment later.
-    let is_gone = async || {
-        let (buffers, found) = object.read_ranges_into(ranges(7)).await;
-        assert_eq!(buffers.iter().map(|buffer| buffer.len()).collect::<Vec<_>>(), [9; 3]);
-        found.is_err_and(|error| error.kind() == Kind::Gone)
-    };
-    crate::eventually("the version is gone", is_gone).await;
+    let vanished = Head { version: Version::random(), ..*object.head() };
+    let (buffers, found) =
+        scene.bucket.open_version("ranges", vanished).await.unwrap().read_ranges_into(ranges(7)).await;
+    assert_fails(found, Kind::Gone, &["open it again"]);
+    assert!(untouched(buffers));
 }
