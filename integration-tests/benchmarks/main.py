@@ -133,10 +133,10 @@ def prepare(arguments: argparse.Namespace) -> Iterator[Setup]:
 
 
 def run_one(arguments: argparse.Namespace, defaults: argparse.Namespace) -> int:
-    report = Report()
+    benchmark, report = (BENCHMARKS | BY_NAME_ONLY)[arguments.benchmark], Report()
     try:
         with prepare(arguments) as setup:
-            (BENCHMARKS | BY_NAME_ONLY)[arguments.benchmark].run(setup, arguments, report)
+            benchmark.run(setup, arguments, report)
     finally:
         print(f"\n{markdown(report.details, aligned=True)}\n{markdown(report.tables, aligned=True)}")
     if not report.tables:
@@ -151,7 +151,7 @@ def run_one(arguments: argparse.Namespace, defaults: argparse.Namespace) -> int:
             if name not in PRIVATE
         ]
         command = " ".join(["run", arguments.benchmark, *flags, *["--host HOST"] * ("host" in changed)])
-        rounds = f", {arguments.rounds} rounds" if getattr(BENCHMARKS[arguments.benchmark], "ROUNDS", 5) else ""
+        rounds = f", {arguments.rounds} rounds" if getattr(benchmark, "ROUNDS", 5) else ""
         page.write(arguments.page, arguments.benchmark, report, f"`{command}`{rounds}")
     return MISSED if report.missed() else MET
 
