@@ -28,7 +28,7 @@ PACKAGE = Path(__file__).resolve().parents[2] / "client-sdk/python"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--transport", choices=["tcp", "local"], default="tcp", help="for both sides")
-    parser.add_argument("--engines", action="store_true", help="also LMCache and SGLang, which PYTHON must have")
+    parser.add_argument("--engines", action="store_true", help="also the adapters for LMCache and SGLang")
 
 
 def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
