@@ -1,5 +1,5 @@
 # One image with the node and the CLI. RocksDB is compiled from its bundled source, so the first build is slow.
-FROM rust:1.95-bookworm AS build
+FROM rust:1.100-bookworm AS build
 RUN apt-get update && apt-get install -y --no-install-recommends \
     busybox-static clang cmake ibverbs-providers libcap2-bin libclang-dev libibverbs1 libprotobuf-dev protobuf-compiler
 WORKDIR /source

@@ -107,7 +107,8 @@ impl Client {
             partitions_left: Share::all(&view.map)[usize::from(index)].held,
             bytes_left: status.buckets.iter().map(|bucket| bucket.used_bytes).sum(),
         };
-        Ok(Some(left).filter(|_| !status.member.is_some_and(|member| member.drained)))
+        let is_drained = status.member.is_some_and(|member| member.drained);
+        Ok((!is_drained).then_some(left))
     }
 
     /// Lets a draining or drained node take partitions again.

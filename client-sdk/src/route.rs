@@ -151,7 +151,7 @@ pub(crate) struct Search {
     partition: Partition,
     miss: Miss,
     /// Members still to ask, last first.
-    left: SmallVec<[u16; 8]>,
+    left: SmallVec<u16, 8>,
     stand_ins: StandIns,
     missed: bool,
     failure: Option<Failure>,

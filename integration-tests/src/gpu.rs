@@ -55,8 +55,8 @@ pub fn write(buffer: &mut DeviceBuffer, bytes: &[u8]) {
 pub fn read(buffer: &DeviceBuffer) -> Vec<u8> {
     let mut bytes = vec![0; buffer.len()];
     if !bytes.is_empty() {
-        // SAFETY: both ranges have this length, and the call returns when the copy has ended.
         on(buffer.gpu(), || {
+            // SAFETY: both ranges have this length, and the call returns when the copy has ended.
             unsafe { sys::cuMemcpyDtoH_v2(bytes.as_mut_ptr().cast(), buffer.address(), bytes.len()) }.result()
         });
     }

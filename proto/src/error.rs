@@ -106,7 +106,7 @@ impl From<Error> for Status {
             Kind::Io | Kind::Internal => Code::Internal,
         };
         let mut status = Status::new(code, error.message);
-        let kind = postcard::to_stdvec(&error.kind).expect("a kind always encodes");
+        let kind = postcard::to_vec(&error.kind).expect("a kind always encodes");
         status.metadata_mut().insert_bin(KIND_TRAILER, tonic::metadata::MetadataValue::from_bytes(&kind));
         status
     }

@@ -131,7 +131,7 @@ pub enum Payload {
     #[default]
     Inline,
     /// In the client's registered memory. With `may_pull`, the node may answer a read with [`Delivery::Resident`].
-    Remote { pieces: SmallVec<[Remote; 1]>, may_pull: bool },
+    Remote { pieces: SmallVec<Remote, 1>, may_pull: bool },
     /// A read's payload from byte `skip` on may go to these attached pages. What does not, goes inline.
     Shared { skip: u32, pages: Remote },
     /// Inline, and the node may answer with [`Delivery::Lent`].
@@ -178,7 +178,7 @@ pub enum Delivery {
 pub fn encode(out: &mut Vec<u8>, frame: &Frame, sums: &[u8], payload_len: usize) {
     let start = out.len();
     out.extend([0; PREFIX_BYTES]);
-    postcard::to_io(frame, &mut *out).expect("a frame always encodes");
+    postcard::to_extend(frame, out).expect("a frame always encodes");
     let message_len = out.len() - start - PREFIX_BYTES;
     assert!(message_len <= u16::MAX.into() && sums.len() <= MAX_SUMS_BYTES && payload_len <= CHUNK_BYTES);
     let prefix = message_len as u64 | (sums.len() as u64) << 16 | (payload_len as u64) << 32;
@@ -187,7 +187,7 @@ pub fn encode(out: &mut Vec<u8>, frame: &Frame, sums: &[u8], payload_len: usize)
 }
 
 /// The sums of a frame. Those of a small object need no allocation.
-pub type Sums = SmallVec<[u8; 16]>;
+pub type Sums = SmallVec<u8, 16>;
 
 /// A frame as it arrived. `payload_len` bytes of the stream follow it.
 #[derive(Debug, PartialEq)]
@@ -262,7 +262,7 @@ fn parse(bytes: &[u8]) -> Result<Received> {
     let lengths = Lengths::of(bytes).expect("the caller has seen the prefix");
     let (message, sums) = bytes[PREFIX_BYTES..].split_at(lengths.message);
     match postcard::take_from_bytes(message) {
-        Ok((frame, [])) => Ok(Received { frame, sums: Sums::from_slice(sums), payload_len: lengths.payload }),
+        Ok((frame, [])) => Ok(Received { frame, sums: sums.into(), payload_len: lengths.payload }),
         Ok(_) => Err(malformed("its message has bytes left over")),
         Err(error) => Err(malformed(error)),
     }

@@ -84,7 +84,7 @@ impl From<Result<Option<crate::Head>>> for LookupResult {
     fn from(result: Result<Option<crate::Head>>) -> Self {
         match result {
             Ok(head) => Self { head: head.map(Head::from), error: None },
-            Err(error) => Self { head: None, error: postcard::to_stdvec(&error).ok() },
+            Err(error) => Self { head: None, error: postcard::to_vec(&error).ok() },
         }
     }
 }

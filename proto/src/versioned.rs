@@ -10,7 +10,9 @@ pub enum Unreadable {
 }
 
 pub fn encode(version: u8, value: &impl Serialize) -> Vec<u8> {
-    postcard::to_extend(value, vec![version]).expect("plain data always encodes")
+    let mut bytes = vec![version];
+    postcard::to_extend(value, &mut bytes).expect("plain data always encodes");
+    bytes
 }
 
 pub fn decode<T: DeserializeOwned>(version: u8, bytes: &[u8]) -> Result<T, Unreadable> {
@@ -18,8 +20,7 @@ pub fn decode<T: DeserializeOwned>(version: u8, bytes: &[u8]) -> Result<T, Unrea
     if found != version {
         return Err(Unreadable::Version(found));
     }
-    let Ok((value, [])) = postcard::take_from_bytes(body) else { return Err(Unreadable::Damaged) };
-    Ok(value)
+    postcard::from_bytes_exact(body).map_err(|_| Unreadable::Damaged)
 }
 
 #[cfg(test)]

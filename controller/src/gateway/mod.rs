@@ -14,7 +14,9 @@ use headrace::{Client, peer::tls};
 use hyper::{Method, Request, body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use s3s::{
-    Body, s3_error,
+    Body,
+    config::{S3Config, StaticConfigProvider},
+    s3_error,
     service::{S3Service, S3ServiceBuilder},
 };
 use serde_json::json;
@@ -67,6 +69,10 @@ impl Gateway {
         builder.set_auth(keys.clone());
         builder.set_access(keys);
         builder.set_validation(access::AnyName);
+        let mut config = S3Config::default();
+        // boto3 presigns URLs this way unless it is told otherwise.
+        config.enable_sig_v2 = true;
+        builder.set_config(Arc::new(StaticConfigProvider::new(config.into())));
 
         crate::open_files::raise_limit();
         let listener = TcpListener::bind(self.listen).await;

@@ -228,7 +228,7 @@ impl S3 for Service {
         let all = self.client.list_buckets().await.map_err(to_s3)?.into_iter();
         // Clients expect a date, and Headrace keeps none.
         let creation_date = Some(SystemTime::UNIX_EPOCH.into());
-        let listed = |name| Bucket { name: Some(name), creation_date: creation_date.clone(), bucket_region: None };
+        let listed = |name| Bucket { name: Some(name), creation_date: creation_date.clone(), ..Default::default() };
         let buckets = all.map(|bucket| bucket.name).filter(|name| credentials.may_read(name)).map(listed).collect();
         Ok(S3Response::new(ListBucketsOutput { buckets: Some(buckets), ..Default::default() }))
     }

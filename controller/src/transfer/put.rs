@@ -183,16 +183,16 @@ enum Examined {
     Special(PathBuf),
 }
 
-fn examine(entry: walkdir::Result<DirEntry>, root: &Path, prefix: &str) -> Result<Examined> {
+fn examine(entry: Result<DirEntry, walkdir::Error>, root: &Path, prefix: &str) -> Result<Examined> {
     // The error's own text names the path and the cause.
-    let flatten = |error: walkdir::Error| anyhow!("{error}");
-    let entry = entry.map_err(flatten)?;
+    let entry = entry.map_err(|error| anyhow!("{error}"))?;
     if !entry.file_type().is_file() {
         return Ok(Examined::Special(entry.into_path()));
     }
     let name = entry.path().strip_prefix(root)?.to_str();
     let name = name.with_context(|| format!("{:?} is not UTF-8, as a key must be; rename it", entry.path()))?;
-    let (key, metadata) = (format!("{prefix}{name}"), entry.metadata().map_err(flatten)?);
+    let metadata = entry.path().metadata().with_context(|| format!("cannot read {:?}", entry.path()))?;
+    let key = format!("{prefix}{name}");
     Ok(Examined::File(Found { path: entry.into_path(), key, size: metadata.len(), stamp: stamp(&metadata) }))
 }
 
@@ -227,7 +227,7 @@ type Stamp = (u64, SystemTime);
 
 /// `None` for any other file.
 fn stamp(metadata: &Metadata) -> Option<Stamp> {
-    Some((metadata.len(), metadata.modified().ok()?)).filter(|_| metadata.is_file())
+    (metadata.is_file()).then_some((metadata.len(), metadata.modified().ok()?))
 }
 
 fn unreadable(path: &Path) -> String {

@@ -202,8 +202,8 @@ fn load_driver() -> Result<Driver, String> {
     // SAFETY: the library is there, and writes only to `count`.
     let started = match unsafe { sys::cuInit(0) } {
         CUresult::CUDA_ERROR_NOT_INITIALIZED => return Err(FORKED.into()),
-        // SAFETY: as above.
         started => {
+            // SAFETY: as above.
             check("start", started).and_then(|()| check("count GPUs", unsafe { sys::cuDeviceGetCount(&mut count) }))
         }
     };

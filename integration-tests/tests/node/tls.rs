@@ -254,7 +254,7 @@ impl Tap {
     }
 
     fn saw_token(&self) -> bool {
-        (0..8).map(|bits| 0xfc_u8.rotate_left(bits)).chain([b'X']).any(|byte| self.saw(&[byte; 30]))
+        (0..8).map(|bits| 0xfc_u8.rotate_left(bits)).chain(*b"X").any(|byte| self.saw(&[byte; 30]))
     }
 
     fn forget(&self) {

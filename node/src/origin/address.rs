@@ -65,7 +65,7 @@ impl Address {
                  character; write the object's path below the origin's prefix",
             )
         })?;
-        Ok(Some(path).filter(|_| !key.ends_with('/')))
+        Ok((!key.ends_with('/')).then_some(path))
     }
 }
 

@@ -41,7 +41,7 @@ impl Refusal {
         let (tally, now_ms) = (&REFUSALS[self as usize], unix_ms());
         let total = tally.count.fetch_add(1, Relaxed) + 1;
         let is_due = |logged_ms: u64| (logged_ms.abs_diff(now_ms) >= LOG_EVERY_MS).then_some(now_ms);
-        if tally.logged_ms.fetch_update(Relaxed, Relaxed, is_due).is_ok() {
+        if tally.logged_ms.try_update(Relaxed, Relaxed, is_due).is_ok() {
             tracing::warn!(%peer, reason = self.name(), total, "turned a peer away: {why}");
         }
     }

@@ -50,15 +50,15 @@ pub enum BlockSums {
 
 impl BlockSums {
     pub fn within(record: &Bytes, range: Range<usize>) -> Self {
-        match range.len() <= Sums::new().inline_size() {
-            true => Self::Inline(Sums::from_slice(&record[range])),
+        match range.len() <= Sums::inline_size() {
+            true => Self::Inline(Sums::from(&record[range])),
             false => Self::Beside(record.slice(range)),
         }
     }
 
     fn slice(&self, range: Range<usize>) -> Self {
         match self {
-            Self::Inline(sums) => Self::Inline(Sums::from_slice(&sums[range])),
+            Self::Inline(sums) => Self::Inline(Sums::from(&sums[range])),
             Self::Beside(sums) => Self::within(sums, range),
         }
     }

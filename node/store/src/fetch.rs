@@ -7,7 +7,7 @@ use bytes::Buf;
 use futures::future::join;
 use headrace_fabric::Buffer;
 use headrace_proto::{Error, Result};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use crate::drive::load::ReadShare;
 use crate::drive::{Drive, Via, is_drive_fault};
@@ -42,7 +42,7 @@ pub enum Fetched {
 /// The aligned spans of a segment that hold some blocks, and where those end up in the buffer.
 struct Plan {
     direct: Range<usize>,
-    spans: SmallVec<[Range<usize>; 2]>,
+    spans: SmallVec<Range<usize>, 2>,
     payload: Range<usize>,
     sums: Range<usize>,
 }
@@ -58,9 +58,14 @@ impl Plan {
         let (front, back) = (record::aligned(&payload, alignment), record::aligned(&sums, alignment));
         let payload = moved(&payload, front.start, 0);
         if back.start <= front.end + PAGE_BYTES {
-            Self { direct, payload, sums: moved(&sums, front.start, 0), spans: smallvec![front.start..back.end] }
+            Self {
+                direct,
+                payload,
+                sums: moved(&sums, front.start, 0),
+                spans: std::iter::once(front.start..back.end).collect(),
+            }
         } else {
-            Self { direct, payload, sums: moved(&sums, back.start, front.len()), spans: smallvec![front, back] }
+            Self { direct, payload, sums: moved(&sums, back.start, front.len()), spans: [front, back].into() }
         }
     }
 }

@@ -63,8 +63,8 @@ impl Store {
     /// Brings what gets of these keys will look at into the CPU's cache. In tight loops their misses overlap.
     pub fn prefetch<'a>(&self, keys: impl Iterator<Item = (BucketId, &'a str)>) {
         let Shared { index, tier, .. } = &**self.shared();
-        let mut tags: SmallVec<[_; 16]> = keys.map(|(bucket, key)| index.tagger.key(bucket, key)).collect();
-        let versions: SmallVec<[_; 16]> =
+        let mut tags: SmallVec<_, 16> = keys.map(|(bucket, key)| index.tagger.key(bucket, key)).collect();
+        let versions: SmallVec<_, 16> =
             tags.iter().map(|&tag| index.table.get(tag).map(|entry| entry.head.version)).collect();
         for (tag, version) in tags.iter_mut().zip(versions) {
             *tag = index.tagger.chunk(*tag, version.unwrap_or_default(), 0);

@@ -86,9 +86,9 @@ impl Segment {
     }
 
     /// As few transfers as the units' positions and the drive's limit allow.
-    fn extents(&self, spans: &[Range<usize>]) -> SmallVec<[Extent; 8]> {
+    fn extents(&self, spans: &[Range<usize>]) -> SmallVec<Extent, 8> {
         let (units, unit_bytes, limit) = (self.units.read(), self.drive.unit_bytes(), self.drive.max_transfer_bytes());
-        let mut extents = SmallVec::<[Extent; 8]>::new();
+        let mut extents = SmallVec::<Extent, 8>::new();
         for span in spans {
             let mut at = span.start;
             while at < span.end {

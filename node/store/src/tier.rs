@@ -42,7 +42,7 @@ struct PaddedShard(Mutex<Shard>);
 #[derive(Default)]
 struct Shard {
     residents: HashMap<Tag, Resident>,
-    loading: HashMap<(Tag, Range<usize>), SmallVec<[Waiter; 1]>>,
+    loading: HashMap<(Tag, Range<usize>), SmallVec<Waiter, 1>>,
 }
 
 impl Shard {

@@ -5,7 +5,7 @@ mod encoding;
 mod tests;
 
 use serde::{Deserialize, Serialize};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 pub use self::encoding::InvalidMap;
 use crate::{ClusterId, NodeId, Partition};
@@ -60,9 +60,9 @@ pub enum MemberState {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placement {
     /// The nodes that take its writes. The first is complete and orders them.
-    pub owners: SmallVec<[Owner; 3]>,
+    pub owners: SmallVec<Owner, 3>,
     /// The members that will own it once all moves end and all absent nodes return.
-    pub homes: SmallVec<[u16; 3]>,
+    pub homes: SmallVec<u16, 3>,
     /// The epoch at which the first owner became first.
     pub term: u64,
 }
@@ -88,7 +88,7 @@ impl Map {
     /// The map of a node that runs without etcd.
     pub fn lone(cluster: ClusterId, member: Member) -> Self {
         let owner = Owner { member: 0, since: 1, complete: true };
-        let placement = Placement { owners: smallvec![owner], homes: smallvec![0], term: 1 };
+        let placement = Placement { owners: [owner].into(), homes: [0].into(), term: 1 };
         let (members, placements) = (vec![member], vec![placement]);
         Self { epoch: 1, cluster, replicas: 1, members, previous_voters: Vec::new(), placements }
     }

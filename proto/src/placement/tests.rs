@@ -45,8 +45,7 @@ fn format_1_is_frozen() {
         capacity_bytes: 6,
         state,
     };
-    let owners =
-        smallvec![Owner { member: 1, since: 7, complete: true }, Owner { member: 0, since: 9, complete: false }];
+    let owners = [Owner { member: 1, since: 7, complete: true }, Owner { member: 0, since: 9, complete: false }].into();
     let map = Map {
         epoch: 300,
         cluster: ClusterId(id(b"the-cluster's-id")),
@@ -57,7 +56,7 @@ fn format_1_is_frozen() {
             member(b"third-node-ident", MemberState::Absent),
         ],
         previous_voters: vec![NodeId(id(b"first-node-ident"))],
-        placements: vec![Placement { owners, homes: smallvec![0, 2], term: 8 }],
+        placements: vec![Placement { owners, homes: [0, 2].into(), term: 8 }],
     };
     assert_eq!(map.encode(), stored);
     assert_eq!(Map::decode(stored), Ok(map));

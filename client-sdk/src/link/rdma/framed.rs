@@ -77,7 +77,7 @@ pub fn from_wire(&Remote { region, offset, len }: &Remote) -> verbs::Remote {
 }
 
 pub fn encode_endpoint(endpoint: &Endpoint) -> Vec<u8> {
-    postcard::to_stdvec(endpoint).expect("an endpoint always encodes")
+    postcard::to_vec(endpoint).expect("an endpoint always encodes")
 }
 
 pub fn decode_endpoint(bytes: &[u8]) -> Result<Endpoint> {

@@ -108,12 +108,12 @@ impl Staging {
         Ok(answer)
     }
 
-    fn payload(&self, pieces: SmallVec<[Remote; 1]>, body: &Body) -> Payload {
+    fn payload(&self, pieces: SmallVec<Remote, 1>, body: &Body) -> Payload {
         Payload::Remote { pieces, may_pull: self.may_pull && matches!(body, Body::Target { may_borrow: true, .. }) }
     }
 
     /// Memory that is meant to be registered may not be yet: it can come from another client, or from before a fork.
-    fn target_pieces(&self, buffers: &Scatter, len: usize) -> Option<SmallVec<[Remote; 1]>> {
+    fn target_pieces(&self, buffers: &Scatter, len: usize) -> Option<SmallVec<Remote, 1>> {
         self.pieces(buffers.slices(len)).or_else(|| {
             let mut regions = buffers.buffers().map(Buffer::region).filter(|region| region.is_registered()).peekable();
             regions.peek()?;
@@ -122,9 +122,9 @@ impl Staging {
         })
     }
 
-    fn pieces<'a>(&self, slices: impl Iterator<Item = &'a [u8]>) -> Option<SmallVec<[Remote; 1]>> {
+    fn pieces<'a>(&self, slices: impl Iterator<Item = &'a [u8]>) -> Option<SmallVec<Remote, 1>> {
         let named = slices.filter(|slice| !slice.is_empty()).map(|slice| self.nic.remote(slice).map(to_wire));
-        named.take(MAX_PIECES + 1).collect::<Option<SmallVec<_>>>().filter(|pieces| pieces.len() <= MAX_PIECES)
+        named.take(MAX_PIECES + 1).collect::<Option<SmallVec<_, _>>>().filter(|pieces| pieces.len() <= MAX_PIECES)
     }
 }
 

@@ -23,7 +23,7 @@ const MAX_DISK_BACKLOG: usize = 4 * MAX_BACKLOG;
 const IDLE_CAPACITY: usize = 4;
 
 /// Nodes, each with the epoch at which it gained the partition.
-type Followers = SmallVec<[(NodeId, u64); 2]>;
+type Followers = SmallVec<(NodeId, u64), 2>;
 
 /// One unbroken time as a partition's first owner.
 pub(super) struct Term {
@@ -98,7 +98,7 @@ impl Term {
                 out.stream(*node, epoch, item);
             }
             if Rule::WaitForFollowers.holds() {
-                waiting_for.extend_from_slice(followers);
+                waiting_for.extend(followers);
             }
         }
     }
@@ -234,7 +234,7 @@ impl Engine {
         let next_term = placement.term;
         let owners: Followers =
             placement.owners.iter().map(|owner| (self.map.member(owner.member).id, owner.since)).collect();
-        let followers = Followers::from_slice(&owners[1..]);
+        let followers = Followers::from(&owners[1..]);
         match self.terms.get_mut(&partition) {
             Some(term) if is_first && term.orderer.term == next_term => {
                 term.stop_waiting_for_others(&followers);

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::Candidate;
 
-type Homes = SmallVec<[u16; 3]>;
+type Homes = SmallVec<u16, 3>;
 
 /// A move must shrink the gap between two members, which takes a gap of more than one. The rest absorbs rounding.
 const WORTHWHILE_GAP: f64 = 1.0 + 1e-6;

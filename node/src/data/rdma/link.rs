@@ -93,7 +93,7 @@ struct Link {
 /// A request that is owed a reply, and the client's memory that it names.
 struct Owed {
     id: u32,
-    pieces: SmallVec<[Remote; 1]>,
+    pieces: SmallVec<Remote, 1>,
     may_pull: bool,
     slot: Permit,
 }

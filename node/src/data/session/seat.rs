@@ -25,7 +25,9 @@ impl Seat {
     pub fn take(node: Arc<Node>) -> Result<Self> {
         let taken = node.sessions.fetch_add(1, Relaxed);
         let full = "it has 16,384 sessions, which is its limit; close idle clients, or lower their HEADRACE_FLOWS";
-        Some(Self(node)).filter(|_| taken < MAX_SESSIONS).ok_or_else(|| Error::unavailable(full))
+        // Made in either case, because dropping it gives the count back.
+        let seat = Self(node);
+        if taken < MAX_SESSIONS { Ok(seat) } else { Err(Error::unavailable(full)) }
     }
 
     /// How long a transfer may make no progress.

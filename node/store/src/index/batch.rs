@@ -138,7 +138,7 @@ impl<'a> Batch<'a> {
             (segment, place.offset, Vec::new())
         });
         let item = ManifestItem { offset: place.offset, key: id.key, version: id.version, index: id.index };
-        *page = postcard::to_extend(&item, std::mem::take(page)).expect("an item always encodes");
+        postcard::to_extend(&item, page).expect("an item always encodes");
     }
 
     pub(super) fn finish(self) -> Outcome {

@@ -191,7 +191,7 @@ pub fn manifest_items(mut page: &[u8]) -> impl Iterator<Item = Result<ManifestIt
 }
 
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_stdvec(value).expect("records always encode")
+    postcard::to_vec(value).expect("records always encode")
 }
 
 pub fn decode<T: DeserializeOwned>(value: &[u8]) -> Result<T> {
