@@ -33,8 +33,8 @@ PROMPTS = [story(0, 230), story(1, 60), story(2, 60), story(3, 60)]
 def variables(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vllm")
     declare_vllm(folder / "plugins")
-    path = os.pathsep.join([declare_plugins(folder / "plugins"), str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
-    return VARIABLES | {"PYTHONPATH": path, "VLLM_CACHE_ROOT": str(folder / "cache")}
+    path = [declare_plugins(folder / "plugins"), str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]
+    return VARIABLES | {"PYTHONPATH": os.pathsep.join(path), "VLLM_CACHE_ROOT": str(folder / "cache")}
 
 
 @pytest.fixture(scope="module")
