@@ -24,6 +24,7 @@ import cores
 import cpu_profile
 import drive_gets
 import files
+import first_token
 import gateway
 import gpu
 import hit_rates
@@ -58,7 +59,7 @@ BENCHMARKS = TWO_HOSTS | {
     "telemetry": telemetry,
 }
 # `all` leaves these out, because they need torch, a GPU or many cores.
-BY_NAME_ONLY: dict[str, Any] = {"weights": weight_loading, "gpu": gpu, "cores": cores}
+BY_NAME_ONLY: dict[str, Any] = {"weights": weight_loading, "first-token": first_token, "gpu": gpu, "cores": cores}
 ROOT = Path(__file__).resolve().parents[2]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR") or ROOT / "target")
 SCRATCH_GIB = 20

@@ -96,7 +96,12 @@ class Host:
 
     @contextmanager
     def serve(
-        self, name: str, words: Words, ready: int | str | Callable[[], bool], env: Variables | None = None
+        self,
+        name: str,
+        words: Words,
+        ready: int | str | Callable[[], bool],
+        env: Variables | None = None,
+        timeout_s: float = START_TIMEOUT_S,
     ) -> Iterator["Server"]:
         """Starts a program, and waits for its port, a pattern in its log, or a condition."""
         log = self.logs / f"{name}.log"
@@ -107,7 +112,7 @@ class Host:
             return self.listens_on(ready) if isinstance(ready, int) else ready()
 
         with spawn(["sh", "-c", 'echo "process $$"; exec "$@"', "sh", *words], env, log, self.shell) as process:
-            deadline = time.monotonic() + START_TIMEOUT_S
+            deadline = time.monotonic() + timeout_s
             while not ((pid := re.search(r"process (\d+)\n", log.read_text())) and is_ready()):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise BenchmarkError(f"{name} did not start:\n{log.read_text()}")

@@ -40,18 +40,20 @@ class Setup:
     def networks(self) -> list[str]:
         return [name for name in self.transports if name != SAME_HOST]
 
-    def interleave(self, contenders: Mapping[str, Contender], load: str = "") -> dict[str, Figures]:
+    def interleave(
+        self, contenders: Mapping[str, Contender], load: str = "", heading: str = THROUGHPUT
+    ) -> dict[str, Figures]:
         """Measures each contender once in each round, and averages each figure without its lowest and highest value."""
         samples: dict[str, list[Figures]] = {name: [] for name in contenders}
         for number in range(1, self.rounds + 1):
             started = time.monotonic()
             for name, measure in contenders.items():
                 samples[name].append(measure())
-            rates = ", ".join(f"{name} {taken[-1][THROUGHPUT]:.3g}" for name, taken in samples.items())
+            latest = ", ".join(f"{name} {taken[-1][heading]:.4g}" for name, taken in samples.items())
             took = time.monotonic() - started
-            print(f"{load} round {number} ({took:.1f} s), {THROUGHPUT}: {rates}".strip(), file=sys.stderr)
+            print(f"{load} round {number} ({took:.1f} s), {heading}: {latest}".strip(), file=sys.stderr)
         return {
-            name: {heading: middle_mean([sample[heading] for sample in taken]) for heading in taken[0]}
+            name: {column: middle_mean([sample[column] for sample in taken]) for column in taken[0]}
             for name, taken in samples.items()
         }
 
