@@ -12,11 +12,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.request import ProxyHandler, Request, build_opener
 
+from cells import MIB
 from processes import LOOPBACK, BenchmarkError, Variables, free_port
 from python_overhead import PACKAGE
 from rounds import Setup
 
 START_TIMEOUT_S = 600
+# Left to adapt these, glibc gives memory back after each layer in some processes and not in others. The page faults
+# then make one engine a tenth slower than the next.
+STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 * MIB), "MALLOC_TRIM_THRESHOLD_": str(1024 * MIB)}
 
 
 class FirstToken(NamedTuple):
@@ -55,7 +59,8 @@ class Vllm:
         self._parts.declare_plugins(path)
         self._parts.declare_vllm(path)
         self._host = setup.host
-        self._env = self._parts.VARIABLES | {"PYTHONPATH": str(path), "VLLM_CACHE_ROOT": str(setup.scratch / "vllm")}
+        folders = {"PYTHONPATH": str(path), "VLLM_CACHE_ROOT": str(setup.scratch / "vllm")}
+        self._env = self._parts.VARIABLES | STEADY_MALLOC | folders
         self.model_name: str = self._parts.SMALL_MODEL
         self.model_folder: Path = self._parts.download(self.model_name)
 
