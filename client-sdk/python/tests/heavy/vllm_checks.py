@@ -12,13 +12,15 @@ import pytest
 import torch
 import vllm
 from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.lora.request import LoRARequest
 from vllm.platforms.cpu import CpuPlatform
-from vllm_models import IMAGE_PIXELS, IMAGE_TOKEN, TinyModel, prompt, save_adapter, save_vision_model
+from vllm_models import IMAGE_PIXELS, IMAGE_TOKEN, TinyModel, make_tokenizer, prompt, save_adapter, save_vision_model
 from vllm_parts import ENGINE, connector, upload
 from vllm_server import HANG_SECONDS, wait_until
 
 import headrace
+from headrace.vllm.connector import HeadraceConnector
 
 BLOCK = 32
 IS_NEWEST = os.environ["HEADRACE_TEST_VLLM"] == "newest"
@@ -380,6 +382,35 @@ def test_a_model_whose_window_slides_in_every_layer_is_refused(start, bucket, tm
         start(upload(bucket, "sliding", tmp_path))
 
 
+def test_a_model_with_recurrent_state_is_refused(start, bucket, tmp_path):
+    TinyModel(tmp_path, kind="mamba2", state_size=16, num_heads=8, head_dim=32, n_groups=1)
+    with pytest.raises(ValueError, match="HeadraceConnector cannot serve a model"):
+        start(upload(bucket, "recurrent", tmp_path))
+
+
+def test_a_tokenizer_is_loaded_from_a_url_of_its_own(start, bucket, tiny, tmp_path):
+    make_tokenizer().save_pretrained(tmp_path)
+    engine = start(tiny.folder, tokenizer=upload(bucket, "words", tmp_path), kv_transfer_config=None)
+    assert engine.run(None, prompt="w5 w6 w7") == (tiny.tokens_after([5, 6, 7]), 0)
+
+
+def test_settings_that_only_a_gpu_engine_can_start_with_are_refused(start, monkeypatch):
+    core = start().core
+    config, kv_cache = core.vllm_config, core.scheduler.kv_cache_config
+    cases = [
+        (config.parallel_config, "decode_context_parallel_size", 2, "context parallelism"),
+        (config.parallel_config, "prefill_context_parallel_size", 2, "context parallelism"),
+        (config.parallel_config, "distributed_executor_backend", "external_launcher", "the external launcher"),
+        (config, "weight_transfer_config", object(), "--weight-transfer-config"),
+        (config.model_config, "enable_sleep_mode", True, "--enable-sleep-mode"),
+        (kv_cache, "hash_block_size", BLOCK // 2, "--prefix-match-unit"),
+    ]
+    for owner, name, value, message in cases:
+        with monkeypatch.context() as patch, pytest.raises(ValueError, match=message):
+            patch.setattr(owner, name, value)
+            HeadraceConnector(config, KVConnectorRole.SCHEDULER, kv_cache)
+
+
 def test_weights_that_cannot_be_named_need_a_namespace(start, tiny):
     with pytest.raises(ValueError, match='cannot tell which weights .* set "namespace"'):
         start(tiny.folder)
@@ -401,3 +432,17 @@ def test_weights_that_cannot_be_named_need_a_namespace(start, tiny):
 def test_a_wrong_setting_stops_the_start(start, options, message):
     with pytest.raises(headrace.Error, match=message):
         start(**options)
+
+
+# The newest version speculates only with Triton for CPUs, which is not installed. Keep this test last: drafting loads
+# numba, and vLLM 0.32 cannot start another engine in the process after that.
+if not IS_NEWEST:
+
+    def test_drafts_leave_no_trace_in_saved_blocks(start, tiny):
+        # The prompt holds most words, so most tokens get a draft.
+        tokens, drafts = prompt(0, 400), {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 1}
+        answer = tiny.tokens_after(tokens, 100)
+        engine = start(speculative_config=drafts, disable_log_stats=False)
+        assert engine.run(tokens, 100) == (answer, 0)
+        assert any(it.name == "vllm:spec_decode_num_drafts" and it.value for it in engine.llm.get_metrics())
+        assert engine.run(tokens + answer[:90], 10) == (answer[90:], 15 * BLOCK)
