@@ -20,7 +20,7 @@ use crate::{
     config::Address,
     control::{self, Channel, after},
     link::{Answer, Body, Link, SILENCE, local, rdma::Rails, stream},
-    pinned::pinned_bytes_per_node,
+    pinned::PINNED_BYTES_PER_NODE,
     telemetry::Span,
 };
 
@@ -85,7 +85,7 @@ impl Node {
         Self {
             id,
             address,
-            pinned_share: Arc::new(Semaphore::new(pinned_bytes_per_node())),
+            pinned_share: Arc::new(Semaphore::new(PINNED_BYTES_PER_NODE)),
             shared,
             channel: Default::default(),
             rails: Rails::default(),

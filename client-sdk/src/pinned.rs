@@ -16,9 +16,7 @@ use crate::{Bucket, Client};
 
 const RING_BYTES: usize = 128 << 20;
 /// How much of the ring the chunks of one node may hold, so that a stalled node leaves some for the others.
-pub(crate) fn pinned_bytes_per_node() -> usize {
-    RING_BYTES / 2
-}
+pub(crate) const PINNED_BYTES_PER_NODE: usize = RING_BYTES / 2;
 /// A drive reads straight into shared memory only from the start of a page.
 pub(crate) const UNIT_BYTES: usize = 4096;
 
@@ -54,7 +52,7 @@ impl PinnedRing {
         }
         let client = client.clone();
         let made = spawn_blocking(move || {
-            let len = 2 * pinned_bytes_per_node();
+            let len = 2 * PINNED_BYTES_PER_NODE;
             // Shared on every transport, because `fork` copies private memory that is pinned.
             let mut region = Region::shared(len).or_else(|_| Region::anonymous(len))?;
             gpu.pin(&mut region)?;

@@ -13,7 +13,7 @@ use headrace_proto::{CHUNK_BYTES, Head, Partition, Result, Span, connection::WIN
 use crate::{
     Bucket,
     buffers::Memory,
-    pinned::{Lease, UNIT_BYTES, pinned_bytes_per_node},
+    pinned::{Lease, PINNED_BYTES_PER_NODE, UNIT_BYTES},
     read::{Landing, Reader, Wanted},
 };
 
@@ -76,7 +76,7 @@ impl Bucket {
             let get = group.get(self.clone(), partition);
             if is_alone { get.left_future() } else { self.client().shared().workers.run(get).right_future() }
         };
-        let groups_per_node = pinned_bytes_per_node() / CHUNK_BYTES;
+        let groups_per_node = PINNED_BYTES_PER_NODE / CHUNK_BYTES;
         let nodes =
             by_node.into_values().map(|groups| stream::iter(groups).map(start).buffer_unordered(groups_per_node));
         let mut filled: Vec<Filled> = join_all(nodes.map(StreamExt::concat)).await.into_iter().flatten().collect();
