@@ -70,6 +70,10 @@ pub fn ten_times_too_much_load_slows_calls_or_times_them_out_in_bounded_memory(r
     const KEYS: usize = 64;
     const SECONDS: usize = 3;
     const TIME_LIMIT: Duration = Duration::from_secs(1);
+    /// The process, and the payload that its clients have on their links.
+    const UNDER_WAY_BYTES: usize = 256 * MIB;
+    /// The limit in docs/guarantees.md. A faster machine makes more calls, so only a bound for each is the same on all.
+    const WAITING_CALL_BYTES: usize = 8 * KIB;
     let node = rig.spec.clone().start();
     runtime().block_on(async {
         let (patient, content) = (create_bucket(&rig.client(node.config()), "overload").await, Content::new(1, MIB));
@@ -98,30 +102,49 @@ pub fn ten_times_too_much_load_slows_calls_or_times_them_out_in_bounded_memory(r
 
         // Calls start when they are due, whether or not earlier ones have ended.
         let (started, mut calls) = (Instant::now(), JoinSet::new());
+        let (mut outcomes, mut most_waiting, before) = (Outcomes::default(), 0, Process::own_peak_rss_bytes());
         for number in 0..SECONDS * per_second {
             sleep_until((started + Duration::from_secs(number as u64) / per_second as u32).into()).await;
             let deadline = Instant::now() + TIME_LIMIT;
             let call = call(buckets[number % CLIENTS].with_deadline(deadline), number);
             calls.spawn(async move { (call.await, deadline.elapsed()) });
+            // A task that has ended keeps its memory until it is joined.
+            while let Some(ended) = calls.try_join_next() {
+                outcomes.add(ended.unwrap());
+            }
+            most_waiting = most_waiting.max(calls.len());
         }
-        let outcomes = calls.join_all().await;
-        let failed = outcomes.iter().filter_map(|(result, _)| result.as_ref().err()).inspect(|it| expect_passing(it));
-        let latest = outcomes.iter().map(|(_, late)| *late).max().unwrap();
-        let own_peak = Process::own_peak_rss_bytes();
+        calls.join_all().await.into_iter().for_each(|ended| outcomes.add(ended));
+        let (Outcomes { failed, latest }, own_peak) = (outcomes, Process::own_peak_rss_bytes());
         println!(
-            "at {per_second} calls a second, {} of {} failed, at most {latest:?} late; the clients took {} MiB",
-            failed.count(),
-            outcomes.len(),
+            "at {per_second} calls a second, {failed} of {} failed, at most {latest:?} late; with up to \
+             {most_waiting} waiting, the clients went from {} to {} MiB",
+            SECONDS * per_second,
+            before / MIB,
             own_peak / MIB
         );
         assert!(latest < LATENESS);
         // On RDMA each client pins its bounce pool and its memory for results, whatever the load.
         let pinned = if rig.transport == Transport::Rdma { (CLIENTS + 1) * (32 + 96) * MIB } else { 0 };
-        assert!(own_peak < 512 * MIB + pinned);
+        assert!(own_peak < UNDER_WAY_BYTES + most_waiting * WAITING_CALL_BYTES + pinned);
 
         for bucket in buckets.iter().chain([&patient]) {
             content.put(bucket, "afterwards").await.expect_at(bucket, "afterwards").await;
         }
-        node.expect_memory_within_bound(outcomes.len());
+        node.expect_memory_within_bound(SECONDS * per_second);
     });
+}
+
+#[derive(Default)]
+struct Outcomes {
+    failed: usize,
+    /// After its deadline.
+    latest: Duration,
+}
+
+impl Outcomes {
+    fn add(&mut self, (result, lateness): (headrace::Result<()>, Duration)) {
+        self.failed += usize::from(result.inspect_err(expect_passing).is_err());
+        self.latest = self.latest.max(lateness);
+    }
 }
