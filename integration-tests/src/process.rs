@@ -24,7 +24,8 @@ const OWN_PROCESS_VARIABLE: &str = "HEADRACE_TEST_OWN_PROCESS";
 /// One of the workspace's programs, built with the same profile as this test.
 pub fn binary(name: &str) -> PathBuf {
     let test = std::env::current_exe().expect("the test's own path");
-    let found = test.ancestors().skip(1).take(2).map(|folder| folder.join(name)).find(|path| path.is_file());
+    // How far below the programs Cargo puts a test is its own affair, and has changed.
+    let found = test.ancestors().skip(1).map(|folder| folder.join(name)).find(|path| path.is_file());
     found.unwrap_or_else(|| panic!("{name} is not built; run `cargo build --workspace` first"))
 }
 
