@@ -292,7 +292,7 @@ impl Node {
     async fn dial(&self, session: Session) -> Result<(Link, Transport)> {
         let asked = self.shared.config.transport;
         if asked != Transport::Tcp {
-            match local::connect(&session, self.shared.fresh.clone()).await {
+            match local::connect(&session, &self.shared).await {
                 Ok(link) => return Ok((link, Transport::Local)),
                 Err(error) if asked == Transport::Local => {
                     let message = format!("cannot use the local transport to node {}: {error}", self.address);
@@ -303,7 +303,7 @@ impl Node {
         }
         let socket =
             self.shared.dialler.data(&Address { port: session.data_port as u16, ..self.address.clone() }).await?;
-        Ok((stream::start(socket, &session, self.shared.fresh.clone(), None)?, Transport::Tcp))
+        Ok((stream::start(socket, &session, &self.shared, None)?, Transport::Tcp))
     }
 }
 

@@ -24,9 +24,9 @@ use tokio::{
 };
 
 use super::{Link, stream};
-use crate::buffers::FreshMemory;
+use crate::client::Shared;
 
-pub(crate) async fn connect(session: &Session, fresh: FreshMemory) -> Result<Link> {
+pub(crate) async fn connect(session: &Session, shared: &Shared) -> Result<Link> {
     if session.local_socket.is_empty() {
         return Err(Error::invalid("the node runs with --no-local"));
     }
@@ -41,7 +41,7 @@ pub(crate) async fn connect(session: &Session, fresh: FreshMemory) -> Result<Lin
     stream::start(
         Socket { socket, files, next: None },
         session,
-        fresh,
+        shared,
         Some(Sharing { attached: HashMap::new(), to_send }),
     )
 }

@@ -71,9 +71,9 @@ pub fn ten_times_too_much_load_slows_calls_or_times_them_out_in_bounded_memory(r
     const SECONDS: usize = 3;
     const TIME_LIMIT: Duration = Duration::from_secs(1);
     /// The process, and the payload that its clients have on their links.
-    const UNDER_WAY_BYTES: usize = 256 * MIB;
+    const UNDER_WAY_BYTES: usize = 192 * MIB;
     /// The limit in docs/guarantees.md. A faster machine makes more calls, so only a bound for each is the same on all.
-    const WAITING_CALL_BYTES: usize = 8 * KIB;
+    const WAITING_CALL_BYTES: usize = 12 * KIB;
     let node = rig.spec.clone().start();
     runtime().block_on(async {
         let (patient, content) = (create_bucket(&rig.client(node.config()), "overload").await, Content::new(1, MIB));

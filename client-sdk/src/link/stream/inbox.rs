@@ -28,6 +28,8 @@ pub(super) struct Inbox {
     /// The count and the bytes of the lent payloads that have had no receipt.
     borrowed: (u32, usize),
     fresh: FreshMemory,
+    /// All that it has taken from `fresh`.
+    pub allocated_bytes: usize,
 }
 
 /// A reply whose payload is still coming.
@@ -53,7 +55,14 @@ impl Arriving {
 
 impl Inbox {
     pub fn new(fresh: FreshMemory) -> Self {
-        Self { decoder: Decoder::default(), arriving: None, expects_large: false, borrowed: (0, 0), fresh }
+        Self {
+            decoder: Decoder::default(),
+            arriving: None,
+            expects_large: false,
+            borrowed: (0, 0),
+            fresh,
+            allocated_bytes: 0,
+        }
     }
 
     /// Queues a receipt if at least `from_bytes` are on loan.
@@ -121,10 +130,12 @@ impl Inbox {
         if len > 0 {
             self.expects_large = len >= DIRECT_BYTES;
             match calls.connection.get_mut(id).map(|call| &mut call.body) {
-                Some(Body::Target { buffers: buffers @ None, .. }) => match self.fresh.take(len) {
-                    Ok(buffer) => *buffers = Some(buffer.into()),
-                    Err(error) => result = Err(error),
-                },
+                Some(Body::Target { buffers: buffers @ None, .. }) => {
+                    match self.fresh.take(len).inspect(|_| self.allocated_bytes += len) {
+                        Ok(buffer) => *buffers = Some(buffer.into()),
+                        Err(error) => result = Err(error),
+                    }
+                }
                 Some(Body::Target { buffers: Some(buffers), .. }) if buffers.len() >= len + pushed.len() => {}
                 Some(_) => return Err(malformed("its payload was not asked for").into()),
                 None => {}

@@ -1,6 +1,7 @@
 //! Drives a link over a byte stream. Large payload moves straight between the socket and the caller's memory.
 
 mod inbox;
+mod lead;
 mod outbox;
 
 use std::{
@@ -25,6 +26,7 @@ use tokio::{
 
 use self::{
     inbox::{FRAME_READ_BYTES, Inbox},
+    lead::Lead,
     outbox::Outbox,
 };
 use super::{
@@ -32,7 +34,7 @@ use super::{
     calls::{Calls, Ending},
     local::Sharing,
 };
-use crate::buffers::FreshMemory;
+use crate::client::Shared;
 
 /// Frames and small payloads are read through a buffer of this size: copying them costs less than a read each.
 const STAGING_BYTES: usize = 256 << 10;
@@ -40,17 +42,17 @@ const STAGING_BYTES: usize = 256 << 10;
 const RECEIPT_BYTES: usize = 4 << 20;
 
 /// Says hello on a new stream, and starts its driver.
-pub(crate) fn start<S>(stream: S, session: &Session, fresh: FreshMemory, sharing: Option<Sharing>) -> Result<Link>
+pub(crate) fn start<S>(stream: S, session: &Session, shared: &Shared, sharing: Option<Sharing>) -> Result<Link>
 where
     S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
     let (link, calls) = Link::new(session.window as usize, None);
     let mut outbox = Outbox::default();
     outbox.announce(Frame::Hello { version: PROTOCOL_VERSION, ticket: session.ticket.parse()? });
-    let inbox = Inbox::new(fresh);
+    let inbox = Inbox::new(shared.fresh.clone());
     tokio::spawn(
         Driver { stream, calls, outbox, inbox, sharing, staging: vec![0; STAGING_BYTES], polling: Polling::default() }
-            .run(),
+            .run(Lead::over(shared.workers.caller())),
     );
     Ok(link)
 }
@@ -72,8 +74,11 @@ enum Pause {
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Driver<S> {
-    async fn run(mut self) {
+    async fn run(mut self, mut lead: Option<Lead>) {
         let ending = loop {
+            if let Some(lead) = &mut lead {
+                lead.limit(self.inbox.allocated_bytes).await;
+            }
             match poll_fn(|context| self.turn(context)).await {
                 // Unlike a plain wake-up, this lets the reactor and the callers run first.
                 Ok(Pause::Brief) => yield_now().await,
