@@ -53,7 +53,7 @@ impl Bucket {
         found.map(|(memory, len)| (B::from_memory(memory), len)).collect()
     }
 
-    /// [`Self::put_with`] for each key and its bytes. If a key is given twice, either value may win.
+    /// [`Self::put_with`] for each key and its bytes. The puts of a key that is given twice take effect in their order.
     pub async fn put_many<K: AsRef<str> + Send + Sync, S: Into<Source> + Send>(
         &self,
         items: Vec<(K, S)>,
@@ -64,9 +64,24 @@ impl Bucket {
         if let Err(error) = earlier_work.await {
             return vec![Err(error); keys.len()];
         }
-        let items = keys.iter().map(K::as_ref).zip(sources).collect();
-        let stored = self.each(items, |key, bytes| self.put_version(key, bytes, options), |_, error| Err(error)).await;
-        stored.into_iter().map(|version| Ok(version?.is_some())).collect()
+        // Round N has the Nth put of each key.
+        let (mut rounds, mut counts) = (Vec::<(Vec<_>, Vec<_>)>::new(), HashMap::with_capacity(keys.len()));
+        for (position, (key, source)) in keys.iter().map(K::as_ref).zip(sources).enumerate() {
+            let round = *counts.entry(key).and_modify(|count| *count += 1).or_insert(0);
+            if round == rounds.len() {
+                rounds.push(Default::default());
+            }
+            rounds[round].0.push(position);
+            rounds[round].1.push((key, source));
+        }
+        let mut results = vec![Ok(false); keys.len()];
+        for (positions, items) in rounds {
+            let put = |key, bytes| self.put_version(key, bytes, options);
+            for (position, version) in positions.into_iter().zip(self.each(items, put, |_, error| Err(error)).await) {
+                results[position] = version.map(|version| version.is_some());
+            }
+        }
+        results
     }
 
     /// [`Self::put_from`] for each key and its memory.

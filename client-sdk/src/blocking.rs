@@ -86,6 +86,7 @@ forward! { Client:
     fn drain_node(node: NodeId, force: bool, progress: impl FnMut(crate::DrainProgress)) -> Result<()>;
     fn cancel_drain(node: NodeId) -> Result<()>;
     fn forget_node(node: NodeId) -> Result<()>;
+    fn set_replicas(replicas: u8, force: bool) -> Result<()>;
     fn refill_etcd(forget: &[NodeId]) -> Result<()>;
     fn add_drive(node: NodeId, path: &str) -> Result<DriveId>;
     fn remove_drive(node: NodeId, drive: DriveId, progress: impl FnMut(&crate::DriveStatus)) -> Result<()>;
@@ -228,7 +229,11 @@ pub struct Writer {
 impl Writer {
     /// See [`crate::Writer::finish`].
     pub fn finish(self) -> Result<bool> {
-        self.background.runtime.block_on(self.inner.finish())
+        let stored = self.background.runtime.block_on(self.inner.finish());
+        if stored.is_ok() {
+            let _ = self.background.stop.send(());
+        }
+        stored
     }
 }
 
@@ -248,14 +253,16 @@ impl io::Write for Writer {
 /// A thread that keeps a stream's transfers moving between the caller's calls, until this is dropped.
 struct Background {
     runtime: Arc<Runtime>,
-    _stop: oneshot::Sender<()>,
+    stop: oneshot::Sender<()>,
 }
 
 impl Background {
     fn start(runtime: &Arc<Runtime>) -> io::Result<Self> {
         let (stop, stopped) = oneshot::channel();
         let driven = runtime.clone();
-        std::thread::Builder::new().name("headrace-stream".into()).spawn(move || driven.block_on(stopped))?;
-        Ok(Self { runtime: runtime.clone(), _stop: stop })
+        std::thread::Builder::new()
+            .name("headrace-stream".into())
+            .spawn(move || driven.block_on(crate::leftovers::drive_writer(stopped)))?;
+        Ok(Self { runtime: runtime.clone(), stop })
     }
 }

@@ -142,6 +142,10 @@ impl Client {
         &self.0.shared
     }
 
+    pub(crate) fn shared_handle(&self) -> &Arc<Shared> {
+        &self.0.shared
+    }
+
     pub(crate) fn views(&self) -> &Views {
         &self.0.views
     }

@@ -33,6 +33,9 @@ pub struct Config {
     /// For nodes: a name from their own certificate, which stands in for the endpoint's host.
     #[doc(hidden)]
     pub tls_shared_name: Option<String>,
+    /// For the CLI: a first call fails at once if nothing listens at any endpoint, instead of waiting for the timeout.
+    #[doc(hidden)]
+    pub needs_listener: bool,
     /// `HEADRACE_TRANSPORT`.
     pub transport: Transport,
     /// `HEADRACE_TIMEOUT`: how long one step of a call may take, retries included.
@@ -93,6 +96,7 @@ impl Default for Config {
             tls_ca: None,
             tls_name: None,
             tls_shared_name: None,
+            needs_listener: false,
             transport: Transport::Auto,
             timeout: Duration::from_secs(30),
             flows: 4,
@@ -114,6 +118,7 @@ impl Config {
             tls_ca: variable("HEADRACE_TLS_CA")?,
             tls_name: variable("HEADRACE_TLS_NAME")?,
             tls_shared_name: None,
+            needs_listener: false,
             transport: variable("HEADRACE_TRANSPORT")?.unwrap_or(default.transport),
             timeout: parse_variable("HEADRACE_TIMEOUT", crate::parse_duration)?.unwrap_or(default.timeout),
             flows: variable("HEADRACE_FLOWS")?.unwrap_or(default.flows),

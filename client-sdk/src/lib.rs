@@ -49,6 +49,7 @@ mod diagnosis;
 mod dial;
 mod drives;
 mod duration;
+mod leftovers;
 mod link;
 mod list;
 mod lookup;

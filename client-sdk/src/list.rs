@@ -8,7 +8,7 @@ use futures::{
     stream::{self, BoxStream},
 };
 use headrace_proto::{
-    Error, Head, Partition, Result,
+    Error, Head, Kind, Partition, Result,
     grpc::{BucketInfo, ListReply, ListRequest, MAX_LIST_ENTRIES, cache_client::CacheClient},
 };
 
@@ -90,7 +90,7 @@ impl Bucket {
         let limit = page_size.unwrap_or(MAX_LIST_ENTRIES).clamp(1, MAX_LIST_ENTRIES);
         let request = ListRequest { epoch: 0, bucket: info.id, prefix, delimiter, start_after, limit: limit as u32 };
         let mut step = self.step().await?;
-        if info.origin.is_some() {
+        if info.policy().has_origin() {
             let request = &request;
             let ask = |channel| async move { CacheClient::new(channel).list(request.clone()).await };
             return merge(vec![step.ask_any(ask).await?], limit);
@@ -107,7 +107,8 @@ impl Bucket {
 async fn gather(step: &Step<'_>, info: &BucketInfo, request: &ListRequest) -> Result<Vec<ListReply>, Failure> {
     let map = &step.view.map;
     // Only a first owner lists ordered heads, while any holder lists immutable ones.
-    let listers = |partition| map.owners(partition).iter().take(if info.is_ordered() { 1 } else { usize::MAX });
+    let listers =
+        |partition| map.owners(partition).iter().take(if info.policy().is_ordered() { 1 } else { usize::MAX });
     let mut members = BTreeSet::new();
     for owner in Partition::all().flat_map(listers) {
         if members.insert(owner.member) && members.len() == map.members.len() {
@@ -123,7 +124,8 @@ async fn gather(step: &Step<'_>, info: &BucketInfo, request: &ListRequest) -> Re
     for (member, reply) in join_all(calls).await {
         match reply {
             Ok(reply) => replies.push(reply),
-            Err(error) if is_passing(&error) => {
+            // By a newer map, the nodes that have answered may not be all.
+            Err(error) if is_passing(&error) && error.kind() != Kind::Moved => {
                 drop(failures.insert(member, Failure::at(step.view.node(member), error)))
             }
             Err(error) => return Err(error.into()),

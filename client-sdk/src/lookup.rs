@@ -10,7 +10,7 @@ use headrace_proto::{
 
 use crate::{
     Bucket,
-    route::{Failure, Search, Step, is_passing},
+    route::{Failure, Locator, Step, is_passing},
 };
 
 /// How many steps run at once, each with as many keys as one call takes.
@@ -53,16 +53,17 @@ async fn pass(
     results: &mut [Found],
 ) -> Vec<(usize, Failure)> {
     let view = &step.view;
-    let search = |&at: &usize| (at, Search::head(view, info, Partition::of_key(info.bucket_id(), keys[at])));
+    let search =
+        |&at: &usize| (at, Locator::head(&view.map, info.policy(), Partition::of_key(info.bucket_id(), keys[at])));
     let mut searches: Vec<_> = open.iter().map(search).collect();
     let mut failures = Vec::new();
     while !searches.is_empty() {
-        let mut by_member: HashMap<u16, Vec<(usize, Search)>> = HashMap::new();
+        let mut by_member: HashMap<u16, Vec<(usize, Locator)>> = HashMap::new();
         for (at, mut search) in searches.drain(..) {
-            match search.next(view) {
+            match search.next(&view.map) {
                 Some(member) => by_member.entry(member).or_default().push((at, search)),
                 None => {
-                    results[at] = search.conclude().map(|()| None).map_err(|failure| {
+                    results[at] = search.verdict(&view.map).into_result().map(|()| None).map_err(|failure| {
                         if !is_passing(&failure.error) {
                             return failure.error;
                         }
@@ -74,7 +75,7 @@ async fn pass(
         }
         let calls = by_member.into_iter().map(|(member, group)| async move {
             let keys = group.iter().map(|(at, _)| keys[*at].to_owned()).collect();
-            let request = LookupRequest { bucket: info.id, keys };
+            let request = LookupRequest { epoch: view.map.epoch, bucket: info.id, keys };
             let node = view.node(member);
             let reply =
                 node.ask(step.deadline, |channel| async { CacheClient::new(channel).lookup(request).await }).await;
@@ -93,7 +94,7 @@ async fn pass(
                         continue;
                     }
                     Ok(None) => search.missed(),
-                    Err(error) => search.failed(node, error),
+                    Err(error) => search.failed(Failure::at(node, error)),
                 }
                 searches.push((at, search));
             }

@@ -1,10 +1,10 @@
-//! Draining and forgetting nodes, refilling etcd, and seeing what is on the move.
+//! Draining and forgetting nodes, changing the replicas, refilling etcd, and seeing what is on the move.
 
 use std::time::Duration;
 
 use headrace_proto::{
     Error, NodeId, Partition, Result,
-    grpc::{DrainRequest, Empty, NodeRef, RefillRequest, membership_client::MembershipClient},
+    grpc::{DrainRequest, Empty, NodeRef, RefillRequest, ReplicasRequest, membership_client::MembershipClient},
     placement::{Map, Member, MemberState},
 };
 use serde::Serialize;
@@ -127,6 +127,16 @@ impl Client {
     pub async fn refill_etcd(&self, forget: &[NodeId]) -> Result<()> {
         let request = &RefillRequest { forget: forget.iter().map(NodeId::to_string).collect() };
         self.membership(|mut service| async move { service.refill_etcd(request.clone()).await }).await
+    }
+
+    /// Changes how many nodes hold each object. It returns once the map says so, and the nodes then copy or drop the
+    /// difference, as they do for a join.
+    ///
+    /// Fails with [`Kind::Full`](crate::Kind::Full) if the copies would not fit the nodes or a quota, or if the nodes
+    /// are fewer than the replicas, unless `force` is set.
+    pub async fn set_replicas(&self, replicas: u8, force: bool) -> Result<()> {
+        let request = ReplicasRequest { replicas: replicas.into(), force };
+        self.membership(|mut service| async move { service.set_replicas(request).await }).await
     }
 
     async fn membership<F>(&self, call: impl Fn(MembershipClient<Channel>) -> F) -> Result<()>

@@ -1,11 +1,15 @@
-//! What nodes and the `headrace` command need from the SDK. It is no part of the SDK's interface.
+//! What nodes, the `headrace` command and the Python package need from the SDK.
+//! It is no part of the SDK's interface.
+
+use std::sync::Arc;
 
 use bytes::Bytes;
-use futures::future::join_all;
 use headrace_proto::{
-    BLOCKS_PER_CHUNK, ChunkId, Error, Head, Kind, NodeId, Result, Version, checksum,
+    BLOCKS_PER_CHUNK, ChunkId, Error, Head, Kind, NodeId, Policy, Result, Version, checksum,
     frame::{Operation, PEER_EPOCH, Reply, Request},
     grpc::BucketInfo,
+    locator::Locator,
+    placement::Map,
 };
 
 pub use headrace_fabric::{
@@ -25,6 +29,7 @@ use crate::{
 pub use crate::{
     config::{read_text, trimmed},
     control::Channel,
+    leftovers::drive_writer,
 };
 
 /// What a node needs to check its own certificate as its clients will.
@@ -40,6 +45,13 @@ pub mod tls {
 pub struct Peers(pub Client);
 
 impl Peers {
+    /// Makes calls go by the node's own map. The client then watches no other.
+    pub fn follow(&self, map: &Arc<Map>) {
+        if let Err(error) = self.0.views().set(map.clone(), self.0.shared_handle()) {
+            tracing::error!(%error, "cannot reach the nodes of this map");
+        }
+    }
+
     /// An authenticated gRPC channel to any address.
     pub fn channel(&self, address: &str) -> Result<Channel> {
         Ok(self.0.shared().channel(&address.parse()?))
@@ -74,28 +86,26 @@ impl Peers {
         view.find(node)?.call(request, &mut Body::Source { bytes: bytes.into(), sums }, deadline).await.map(drop)
     }
 
-    /// Whether every owner of a chunk says that it lacks it, and no node that may have stood in for one has it. An
-    /// error if too many do not answer.
-    pub async fn is_lost(&self, chunk: ChunkId<'_>) -> Result<bool> {
+    /// Whether no node has a chunk. An error if that cannot be known now.
+    pub async fn is_lost(&self, policy: Policy, chunk: ChunkId<'_>) -> Result<bool> {
         let deadline = self.0.step_deadline();
         let view = self.0.view(deadline).await?;
-        let stand_ins = view.map.past_stand_ins(chunk.partition()).map(|member| view.node(member));
-        // Stand-ins first: repair moves chunks from them to the owners, never the other way.
-        let held = join_all(stand_ins.map(|node| probe(&view, node, chunk, false, deadline))).await;
-        let owned =
-            join_all(view.owners(chunk.partition()).map(|node| probe(&view, node, chunk, false, deadline))).await;
-        if held.iter().chain(&owned).any(|found| *found == Ok(true)) {
-            return Ok(false);
+        let mut locator: Locator = Locator::chunk(&view.map, policy, chunk.partition());
+        while let Some(member) = locator.next(&view.map) {
+            match probe(&view, view.node(member), chunk, false, deadline).await {
+                Ok(true) => return Ok(false),
+                Ok(false) => locator.missed(),
+                Err(error) => locator.failed(error),
+            }
         }
-        let is_in_doubt = view.map.may_hide_chunk(held.iter().filter(|found| found.is_err()).count());
-        held.into_iter().filter(|_| is_in_doubt).chain(owned).try_fold(true, |lost, found| found.map(|_| lost))
+        locator.verdict(&view.map).into_result().map(|()| true)
     }
 
     /// The heads of `keys`. Unlike a reader's miss in an immutable bucket, a miss here is never a stand-in's word alone.
     pub async fn heads(&self, bucket: &BucketInfo, keys: &[&str]) -> Vec<Result<Option<Head>>> {
         let handle = &self.0.bucket(&bucket.name);
         let mut heads = lookup(handle, &BucketInfo { immutable: false, ..bucket.clone() }, keys).await;
-        if bucket.immutable && heads.contains(&Ok(None)) {
+        if !bucket.policy().is_ordered() && heads.contains(&Ok(None)) {
             let anywhere = lookup(handle, bucket, keys).await;
             heads
                 .iter_mut()
@@ -106,17 +116,9 @@ impl Peers {
         heads
     }
 
-    /// Tells the owners of a chunk that its version has been replaced. Those that miss it find out by themselves.
-    pub async fn retire(&self, chunk: ChunkId<'_>) {
-        let deadline = self.0.step_deadline();
-        let Ok(view) = self.0.view(deadline).await else { return };
-        let request =
-            &view.request(chunk.bucket, chunk.key, Operation::Retire { version: chunk.version, index: chunk.index });
-        join_all(
-            view.owners(chunk.partition())
-                .map(async |node| node.call(request.clone(), &mut Body::None, deadline).await),
-        )
-        .await;
+    /// Tells the owners of a chunk what has become of its head. Those that miss it find out by themselves.
+    pub async fn tell_owners(&self, chunk: ChunkId<'_>, news: Operation) {
+        self.0.tell_owners(chunk, news, self.0.step_deadline()).await;
     }
 
     /// Frees every copy of a version that its origin has replaced. A node that is away keeps its own.

@@ -8,6 +8,7 @@ use headrace_proto::{
     BLOCK_BYTES, ChunkId, Error, Head, Kind, MAX_OBJECT_BYTES, Partition, Result, Span, checksum,
     frame::{Delivery, Operation, Reply, Request, malformed},
     grpc::BucketInfo,
+    locator::Verdict,
 };
 use tokio::time::Instant;
 
@@ -17,7 +18,7 @@ use crate::{
     lookup::lookup,
     node::Node,
     ranges::Target,
-    route::{Search, Step, is_passing},
+    route::{Failure, Locator, Step, is_passing},
     view::View,
 };
 
@@ -63,7 +64,7 @@ impl Reader<'_> {
                 return Ok(Some(len));
             }
             if let Some((_, index)) = incomplete.filter(|(version, _)| *version == head.version)
-                && self.info.origin.is_none()
+                && !self.info.policy().has_origin()
             {
                 // It was not replaced, so it was evicted or damaged.
                 Box::pin(self.report_lost(self.chunk(&head, index))).await;
@@ -72,7 +73,7 @@ impl Reader<'_> {
             let Some(index) = Box::pin(self.read_range(&head, range, landing)).await? else { return Ok(Some(len)) };
             tries = if incomplete.is_some_and(|(version, _)| version == head.version) { tries + 1 } else { 1 };
             incomplete = Some((head.version, index));
-            if self.info.origin.is_some() {
+            if self.info.policy().has_origin() {
                 Box::pin(self.report_replaced(self.chunk(&head, index), tries)).await?;
             }
             if Instant::now() >= *deadline.get_or_insert_with(|| self.bucket.step_deadline()) {
@@ -109,20 +110,23 @@ impl Reader<'_> {
         let chunk = self.chunk(head, span.index);
         let mut step = self.bucket.step().await?;
         loop {
-            let zone = self.bucket.client().config().zone.as_deref();
-            let mut search = Search::chunk(&step.view, self.info, chunk.partition(), zone).thorough();
-            while let Some(member) = search.next(&step.view) {
-                let node = step.view.node(member);
+            let (view, zone) = (&*step.view, self.bucket.client().config().zone.as_deref());
+            let mut locator = Locator::chunk(&view.map, self.info.policy(), chunk.partition()).preferring(|member| {
+                let (node, is_near) = (view.node(member), Some(&*view.map.member(member).zone) == zone);
+                (node.is_down(), !is_near, node.load())
+            });
+            while let Some(member) = locator.next(&view.map) {
+                let node = view.node(member);
                 match self.read_span_at(&step, node, head, span, target).await {
                     Ok(true) => return Ok(true),
-                    Ok(false) => search.missed(),
-                    Err(error) => search.failed(node, error),
+                    Ok(false) => locator.missed(),
+                    Err(error) => locator.failed(Failure::at(node, error)),
                 }
             }
-            match (search.conclude(), search.doubt(&step.view)) {
-                (Err(failure), _) => step.again(failure).await?,
-                (Ok(()), Some(doubt)) if Box::pin(self.is_current(head)).await? => step.again(doubt).await?,
-                (Ok(()), _) => return Ok(false),
+            match locator.verdict(&view.map) {
+                Verdict::Unknown(failure) => step.again(failure).await?,
+                Verdict::MayBeHidden(failure) if Box::pin(self.is_current(head)).await? => step.again(failure).await?,
+                Verdict::MayBeHidden(_) | Verdict::Absent => return Ok(false),
             }
         }
     }
@@ -138,9 +142,10 @@ impl Reader<'_> {
         let Ok(Step { view, deadline, .. }) = self.bucket.step().await else { return false };
         let request =
             &view.request(chunk.bucket, chunk.key, Operation::Lost { version: chunk.version, index: chunk.index });
-        let holders = view.head_holders(self.info, Partition::of_key(chunk.bucket, chunk.key));
+        let partition = Partition::of_key(chunk.bucket, chunk.key);
+        let nodes: Vec<_> = view.map.head_takers(self.info.policy(), partition).map(|it| view.node(it)).collect();
         let calls =
-            holders.into_iter().map(|node| async move { node.call(request.clone(), &mut Body::None, deadline).await });
+            nodes.into_iter().map(|node| async move { node.call(request.clone(), &mut Body::None, deadline).await });
         let mut errors = join_all(calls).await.into_iter().filter_map(Result::err);
         !errors.any(|error| is_passing(&error) || matches!(error.kind(), Kind::TimedOut | Kind::Unconfirmed))
     }
@@ -169,18 +174,18 @@ impl Reader<'_> {
         let partition = Partition::of_key(self.info.bucket_id(), self.key);
         let mut step = self.bucket.step().await?;
         loop {
-            let mut search = Search::head(&step.view, self.info, partition);
-            while let Some(member) = search.next(&step.view) {
+            let mut locator = Locator::head(&step.view.map, self.info.policy(), partition);
+            while let Some(member) = locator.next(&step.view.map) {
                 let node = step.view.node(member);
                 let (request, mut body) = self.ask_current(&step.view, wanted, target);
                 let answer = node.call(request, &mut body, step.deadline).await;
                 match self.take_current(wanted, answer, body, target) {
                     Ok(Some(found)) => return Ok(Some(found)),
-                    Ok(None) => search.missed(),
-                    Err(error) => search.failed(node, error),
+                    Ok(None) => locator.missed(),
+                    Err(error) => locator.failed(Failure::at(node, error)),
                 }
             }
-            match search.conclude() {
+            match locator.verdict(&step.view.map).into_result() {
                 Ok(()) => return Ok(None),
                 Err(failure) => step.again(failure).await?,
             }
@@ -239,7 +244,7 @@ impl Reader<'_> {
                 Reply::Found { delivery: Delivery::Resident(_) | Delivery::Lent, .. } => {}
                 _ if Box::pin(probe(view, node, chunk, true, *deadline)).await? => {}
                 // The node dropped its copy. With an origin, the next read fetches it again.
-                _ if self.info.origin.is_some() => {}
+                _ if self.info.policy().has_origin() => {}
                 _ => return Ok(false),
             }
         }

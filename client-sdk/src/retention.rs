@@ -1,5 +1,7 @@
 //! Deciding what stays cached: warming, pinning, unpinning and evicting. No payload passes through the client.
 
+use std::sync::Arc;
+
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use headrace_proto::{
     Error, Head, Kind, Partition, Result, Version,
@@ -8,7 +10,14 @@ use headrace_proto::{
     placement::MemberState,
 };
 
-use crate::{Bucket, Object, bucket::with_info, link::Body, read::Reader, route::Failure};
+use crate::{
+    Bucket, Object,
+    bucket::with_info,
+    link::Body,
+    node::Node,
+    read::Reader,
+    route::{Failure, is_passing},
+};
 
 /// Chunks of one object that are asked for at once.
 const CHUNKS_PER_NODE: usize = 16;
@@ -87,22 +96,48 @@ impl Bucket {
 
     /// Every node that answers does its part, even if another does not.
     async fn release(&self, mut request: ReleaseRequest) -> Result<Released> {
-        let (view, names) = (self.step().await?.view, &std::mem::take(&mut request.names));
-        let request = &request;
-        let at_each = view.nodes.iter().map(|node| async move {
-            let (mut left, mut cursor, mut released) = (&names[..], Vec::new(), Released::default());
-            while !left.is_empty() {
-                let names = left[..left.len().min(MAX_LOOKUP_KEYS)].to_vec();
-                let request = ReleaseRequest { names, cursor, ..request.clone() };
-                let ask = |channel| async { CacheClient::new(channel).release(request).await };
-                let reply = node.ask(self.step_deadline(), ask).await?;
-                (left, cursor) = (left.get(reply.finished as usize..).unwrap_or_default(), reply.cursor);
-                released = released.plus(reply.objects, reply.bytes);
+        let (names, mut released) = (std::mem::take(&mut request.names), Released::default());
+        let mut step = self.step().await?;
+        loop {
+            let request = ReleaseRequest { epoch: step.view.map.epoch, ..request.clone() };
+            let parts: Vec<_> = step.view.nodes.iter().map(|node| self.release_at(node, &request, &names)).collect();
+            let (mut failures, mut has_progressed) = (Vec::new(), false);
+            for (part, failure) in join_all(parts).await {
+                released = released.plus(part.objects, part.bytes);
+                has_progressed |= part != Released::default();
+                failures.extend(failure);
             }
-            Ok::<_, Error>(released)
-        });
-        let parts = join_all(at_each.collect::<Vec<_>>()).await;
-        parts.into_iter().try_fold(Released::default(), |sum, part| part.map(|part| sum.plus(part.objects, part.bytes)))
+            if let Some(lasting) = failures.iter().find(|failure| !is_passing(&failure.error)) {
+                return Err(lasting.error.clone());
+            }
+            let Some(failure) = Failure::most_hopeful(failures) else { return Ok(released) };
+            if has_progressed {
+                step.deadline = self.step_deadline();
+            }
+            step.again(failure).await?;
+        }
+    }
+
+    /// What one node has released, and why it has not finished.
+    async fn release_at(
+        &self,
+        node: &Arc<Node>,
+        request: &ReleaseRequest,
+        mut left: &[String],
+    ) -> (Released, Option<Failure>) {
+        let (mut cursor, mut released) = (Vec::new(), Released::default());
+        while !left.is_empty() {
+            let names = left[..left.len().min(MAX_LOOKUP_KEYS)].to_vec();
+            let request = ReleaseRequest { names, cursor, ..request.clone() };
+            let ask = |channel| async { CacheClient::new(channel).release(request).await };
+            let reply = match node.ask(self.step_deadline(), ask).await {
+                Ok(reply) => reply,
+                Err(error) => return (released, Some(Failure::at(node, error))),
+            };
+            (left, cursor) = (left.get(reply.finished as usize..).unwrap_or_default(), reply.cursor);
+            released = released.plus(reply.objects, reply.bytes);
+        }
+        (released, None)
     }
 }
 
@@ -185,7 +220,7 @@ impl Reader<'_> {
         }
         if pin {
             let (partition, owners) =
-                (self.chunk(head, 0).partition(), if self.info.is_ordered() { 1 } else { usize::MAX });
+                (self.chunk(head, 0).partition(), if self.info.policy().is_ordered() { 1 } else { usize::MAX });
             let changes = self.tell_owners(partition, owners, Operation::Pin { version }).await?;
             changes.filter(|changes| changes.contains(&true)).ok_or(Stop::Gone(0))?;
         }

@@ -1,15 +1,21 @@
 //! The client's copy of the map, and the task that keeps it current.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
+use futures::future::join_all;
 use headrace_proto::{
-    Error, Kind, NodeId, Result,
+    Error, Kind, NodeId, PROTOCOL_VERSION, Result,
     grpc::{EncodedMap, WatchMapRequest, cache_client::CacheClient},
     placement::Map,
 };
 use tokio::{
+    net::TcpStream,
     sync::{Notify, OnceCell, watch},
-    time::{Instant, sleep, timeout_at},
+    time::{Instant, sleep, timeout, timeout_at},
 };
 use tonic::Streaming;
 
@@ -26,7 +32,7 @@ const WATCH_PAUSE: Duration = Duration::from_millis(200);
 
 /// A map, with a handle for each of its members.
 pub(crate) struct View {
-    pub map: Map,
+    pub map: Arc<Map>,
     pub nodes: Vec<Arc<Node>>,
 }
 
@@ -41,7 +47,7 @@ impl View {
     }
 
     /// Keeps the connections of the nodes that have not moved.
-    fn new(map: Map, source: &Address, previous: Option<&Self>, shared: &Arc<Shared>) -> Result<Self> {
+    fn new(map: Arc<Map>, source: &Address, previous: Option<&Self>, shared: &Arc<Shared>) -> Result<Self> {
         let known: HashMap<_, _> = previous.iter().flat_map(|view| &view.nodes).map(|node| (node.id, node)).collect();
         let nodes = map.members.iter().map(|member| {
             // A lone node names no address, so that it works behind any port forward.
@@ -58,18 +64,47 @@ impl View {
 #[derive(Default)]
 pub(crate) struct Views {
     current: OnceCell<watch::Receiver<Arc<View>>>,
+    /// Only in a node, which gives its client each map.
+    given: OnceLock<watch::Sender<Arc<View>>>,
     doubt: Arc<Notify>,
 }
 
 impl Views {
-    /// The first call asks the endpoints, and fails at once if none of them answers.
+    /// The first call asks the endpoints until one of them answers.
     pub async fn current(&self, shared: &Arc<Shared>, deadline: Instant) -> Result<Arc<View>> {
-        if let Some(current) = self.current.get() {
-            return Ok(current.borrow().clone());
+        match self.current.get() {
+            Some(current) => Ok(current.borrow().clone()),
+            None => Box::pin(self.first(shared, deadline)).await,
         }
-        let start = Box::pin(timeout_at(deadline, self.current.get_or_try_init(|| self.start(shared))));
-        let current = start.await.map_err(|_| control::timed_out(&shared.seeds[0]))??;
-        Ok(current.borrow().clone())
+    }
+
+    async fn first(&self, shared: &Arc<Shared>, deadline: Instant) -> Result<Arc<View>> {
+        let mut failure = control::timed_out(&shared.seeds[0]);
+        let tries = async {
+            loop {
+                match self.current.get_or_try_init(|| self.start(shared)).await {
+                    Ok(current) => return Ok(current.borrow().clone()),
+                    Err(error) if error.kind() == Kind::Unavailable => failure = error,
+                    Err(error) => return Err(error),
+                }
+                if shared.config.needs_listener && !any_listens(&shared.seeds).await {
+                    return Err(failure.clone());
+                }
+                sleep(WATCH_PAUSE.mul_f32(0.5 + fastrand::f32())).await;
+            }
+        };
+        timeout_at(deadline, tries).await.unwrap_or(Err(failure))
+    }
+
+    /// Call it before any other method, and with each new map.
+    pub fn set(&self, map: Arc<Map>, shared: &Arc<Shared>) -> Result<()> {
+        let previous = self.given.get().map(|given| given.borrow().clone());
+        let view = Arc::new(View::new(map, &shared.seeds[0], previous.as_deref(), shared)?);
+        let given = self.given.get_or_init(|| watch::Sender::new(view.clone()));
+        given.send_replace(view);
+        // It is set already from the second map on.
+        let _ = self.current.set(given.subscribe());
+        Ok(())
     }
 
     /// Says that `seen` led nowhere, and waits until there is another view or it is `until`.
@@ -101,6 +136,12 @@ impl Views {
         });
         Ok(receiver)
     }
+}
+
+/// False if each endpoint refuses a connection or has no address, which a busy one does not.
+async fn any_listens(seeds: &[Address]) -> bool {
+    let connect = async |seed: &Address| timeout(SILENCE, TcpStream::connect(seed.to_string())).await;
+    join_all(seeds.iter().map(connect).collect::<Vec<_>>()).await.iter().any(|outcome| !matches!(outcome, Ok(Err(_))))
 }
 
 /// Follows one node at a time. It moves on when that node fails, or when calls fail, since a node that is cut
@@ -137,7 +178,8 @@ async fn follow(
 ) -> Result<()> {
     let mut known = views.borrow().clone();
     let lone = known.map.members.iter().any(|member| member.address.is_empty());
-    let newer_than = |map: &Map| WatchMapRequest { cluster: map.cluster.to_string(), epoch: map.epoch };
+    let newer_than =
+        |map: &Map| WatchMapRequest { cluster: map.cluster.to_string(), epoch: map.epoch, ..Default::default() };
     let request = if lone { WatchMapRequest::default() } else { newer_than(&known.map) };
     let mut maps = open(source, channel.clone(), request).await?;
     loop {
@@ -157,12 +199,18 @@ async fn follow(
 
 async fn open(source: &Address, channel: Channel, request: WatchMapRequest) -> Result<Streaming<EncodedMap>> {
     let mut cache = CacheClient::new(channel);
-    control::reply(source, after(2 * SILENCE), cache.watch_map(request)).await
+    control::reply(
+        source,
+        after(2 * SILENCE),
+        cache.watch_map(WatchMapRequest { protocol_version: PROTOCOL_VERSION, ..request }),
+    )
+    .await
 }
 
-async fn next(source: &Address, maps: &mut Streaming<EncodedMap>) -> Result<Map> {
+async fn next(source: &Address, maps: &mut Streaming<EncodedMap>) -> Result<Arc<Map>> {
     let message =
         maps.message().await.map_err(Error::from).and_then(|map| map.ok_or(Error::unavailable("it is stopping")));
     let map = Map::decode(&message.map_err(|error| control::at(source, error))?.map);
-    map.map_err(|error| Error::internal(format!("node {source} sent a map that this SDK cannot use: {error}")))
+    map.map(Arc::new)
+        .map_err(|error| Error::internal(format!("node {source} sent a map that this SDK cannot use: {error}")))
 }

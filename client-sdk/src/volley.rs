@@ -10,7 +10,7 @@ use crate::{
     Bucket,
     link::{Done, Outcome, Waiting},
     read::{Reader, Wanted, clip},
-    route::{Search, Step},
+    route::{Locator, Step},
 };
 
 /// So many requests of a large batch leave at once, for the nodes to work on while the rest are made.
@@ -52,10 +52,10 @@ pub(crate) async fn get_all(
         if position == HEAD_START && keys.len() >= 2 * HEAD_START {
             tokio::task::yield_now().await;
         }
-        let mut search = Search::head(view, info, Partition::of_key(info.bucket_id(), key));
+        let mut search = Locator::head(&view.map, info.policy(), Partition::of_key(info.bucket_id(), key));
         // A larger object's head is asked for again, which an origin would notice.
-        let is_small = target.as_ref().map_or(info.origin.is_none(), |target| target.len() <= CHUNK_BYTES);
-        let member = search.next(view).filter(|_| is_small && check_key(key).is_ok());
+        let is_small = target.as_ref().map_or(!info.policy().has_origin(), |target| target.len() <= CHUNK_BYTES);
+        let member = search.next(&view.map).filter(|_| is_small && check_key(key).is_ok());
         match ask(position, member, search, target) {
             Ok(started) => tries[position] = Some(started),
             Err(target) => singles.push(alone(position, target, bucket.clone())),
@@ -82,7 +82,7 @@ pub(crate) async fn get_all(
             },
             Ok(None) => {
                 search.missed();
-                match search.next(view) {
+                match search.next(&view.map) {
                     None => results[position] = (target, Ok(None)),
                     member => match ask(position, member, search, target) {
                         Ok(started) => tries[position] = Some(started),
@@ -100,7 +100,7 @@ pub(crate) async fn get_all(
 struct Try {
     waiting: Waiting,
     wanted: Wanted,
-    search: Search,
+    search: Locator,
     /// Empty while its memory is with the link.
     target: Option<Scatter>,
 }

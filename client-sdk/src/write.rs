@@ -1,6 +1,12 @@
 //! A put: every copy of every chunk, then the head, which makes it atomic. And a delete, which is only a head.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
@@ -15,10 +21,11 @@ use tokio::{sync::OwnedSemaphorePermit, time::Instant};
 
 use crate::{
     Bucket, Source,
+    leftovers::{self, Leftovers},
     link::Body,
     lookup::lookup,
     node::Node,
-    route::{Failure, Search, Step, is_passing},
+    route::{Failure, Locator, Step, is_passing},
     source::HostBytes,
 };
 
@@ -54,12 +61,14 @@ impl PutOptions {
 /// One version of one key, being written.
 pub(crate) struct Put {
     pub bucket: Bucket,
-    info: Arc<BucketInfo>,
-    key: String,
+    pub info: Arc<BucketInfo>,
+    pub key: String,
     pub version: Version,
     options: PutOptions,
     started: Instant,
     first_epoch: u64,
+    has_used_stand_ins: AtomicBool,
+    pub leftovers: Leftovers,
 }
 
 /// The chunks of a put so far.
@@ -89,14 +98,24 @@ impl Put {
             info: info.clone(),
             key: key.into(),
             version: Version::random(),
-            options: options.if_absent(options.if_absent || info.immutable),
+            options: options.if_absent(options.if_absent || info.policy().keeps_first_put()),
             started: Instant::now(),
             first_epoch: bucket.step().await?.view.map.epoch,
+            has_used_stand_ins: false.into(),
+            leftovers: Leftovers::default(),
         })
     }
 
     /// Writes an object that is all in memory. Returns whether it was stored.
-    pub async fn write_all(&self, mut bytes: Source) -> Result<bool> {
+    pub async fn write_all(&self, bytes: Source) -> Result<bool> {
+        let stored = self.try_write_all(bytes).await;
+        if leftovers::is_refusal(&stored) {
+            Box::pin(self.give_up()).await;
+        }
+        stored
+    }
+
+    async fn try_write_all(&self, mut bytes: Source) -> Result<bool> {
         let mut contents = Contents::default();
         if bytes.is_empty() {
             return self.commit(&contents, None).await;
@@ -192,10 +211,10 @@ impl Put {
         loop {
             if only.is_none() && self.may_have_lost_chunks(&step.view.map, contents.size) {
                 let count = contents.size.div_ceil(CHUNK_BYTES as u64) as u32;
-                let checks = stream::iter(0..count).map(|index| self.check_chunk(index));
+                let checks = stream::iter(0..count).map(|index| self.check_chunk(index, contents.size));
                 Box::pin(checks.buffer_unordered(CHUNKS_IN_FLIGHT).try_collect::<()>()).await?;
             }
-            let outcome = match self.info.is_ordered() {
+            let outcome = match self.info.policy().is_ordered() {
                 true => self.commit_ordered(&step, &operation, only.as_ref()).await,
                 false => self.commit_unordered(&step, &operation, only.as_ref()).await,
             };
@@ -207,8 +226,12 @@ impl Put {
     }
 
     fn may_have_lost_chunks(&self, map: &Map, size: u64) -> bool {
-        let is_large = size > room_bytes(map, &self.info) / RECHECK_FROM_PART;
-        map.epoch != self.first_epoch || self.started.elapsed() > RECHECK_AFTER || is_large
+        let may_have_moved = map.epoch != self.first_epoch || self.has_used_stand_ins.load(Relaxed);
+        may_have_moved || self.started.elapsed() > RECHECK_AFTER || self.is_large(map, size)
+    }
+
+    fn is_large(&self, map: &Map, size: u64) -> bool {
+        size > room_bytes(map, &self.info) / RECHECK_FROM_PART
     }
 
     async fn commit_ordered(
@@ -222,7 +245,7 @@ impl Put {
         if let Some(chunk) = only.filter(|_| owners.len() > 0) {
             Box::pin(self.write_copies(step, chunk, 1)).await?;
         }
-        self.send(step, first, operation.clone(), only).await
+        self.send_head(step, first, operation, only).await
     }
 
     /// Immutable heads need no order, so each copy is sent like a chunk, and may be sent twice.
@@ -235,10 +258,11 @@ impl Put {
         let partition = self.chunk_id(0).partition();
         let wanted = step.view.owners(partition).len();
         let (mut copies, mut last_failure) = (0, None);
-        for node in step.view.head_holders(&self.info, partition) {
-            match self.send(step, node, operation.clone(), only).await {
+        for member in step.view.map.head_takers(self.info.policy(), partition) {
+            match self.send_head(step, step.view.node(member), operation, only).await {
                 Ok(false) if copies == 0 => return Ok(false),
                 Ok(_) => copies += 1,
+                Err(failure) if failure.is_moved() => return Err(failure),
                 Err(failure) if is_passing(&failure.error) || failure.error.kind() == Kind::Unconfirmed => {
                     last_failure = Some(failure);
                 }
@@ -256,25 +280,21 @@ impl Put {
         let partition = self.chunk_id(chunk.index).partition();
         let write =
             |node| self.send(step, node, Operation::Write { version: self.version, index: chunk.index }, Some(chunk));
-        let owners = step.view.owners(partition);
-        let wanted = owners.len();
+        let (map, owners) = (&step.view.map, step.view.owners(partition));
+        self.leftovers.note_chunk(chunk.index);
         let failures: Vec<_> =
             join_all(owners.skip(skipped).map(write)).await.into_iter().filter_map(Result::err).collect();
         if let Some(lasting) = failures.iter().find(|failure| failure.error.kind() != Kind::Unavailable) {
             return Err(lasting.clone());
         }
-        let (replicas, mut copies) = (usize::from(step.view.map.replicas), wanted - failures.len());
-        // An immutable bucket stays writable with fewer copies. Elsewhere the next map drops an absent owner, but
-        // readers count on a copy for each replica if stand-ins have them all.
-        let needed = match copies {
-            _ if !self.info.is_ordered() => 1,
-            0 => replicas,
-            _ => wanted.min(replicas),
-        };
+        let mut copies = map.owners(partition).len() - failures.len();
+        let needed = map.copies_needed(self.info.policy(), partition, copies);
         if !failures.is_empty() {
-            let stand_ins: Vec<_> = step.view.stand_ins(partition).collect();
-            for node in stand_ins {
-                copies += usize::from(copies < wanted.max(replicas) && write(node).await.is_ok());
+            self.has_used_stand_ins.store(true, Relaxed);
+            for member in map.stand_ins(partition) {
+                if copies < map.copies_wanted(partition) && write(step.view.node(member)).await.is_ok() {
+                    copies += 1;
+                }
             }
         }
         if copies >= needed { Ok(()) } else { Err(Failure::most_hopeful(failures).unwrap_or_else(Failure::no_owner)) }
@@ -282,22 +302,29 @@ impl Put {
 
     /// Fails if a chunk that was written is no longer where readers will look. Nodes that took this put for dead keep
     /// their copies again.
-    async fn check_chunk(&self, index: u32) -> Result<()> {
-        let chunk = self.chunk_id(index);
+    async fn check_chunk(&self, index: u32, object_bytes: u64) -> Result<()> {
+        let partition = self.chunk_id(index).partition();
         let mut step = self.bucket.step().await?;
         loop {
-            let mut search = Search::chunk(&step.view, &self.info, chunk.partition(), None);
-            let mut found = false;
-            while let Some(member) = search.next(&step.view) {
-                let node = step.view.node(member);
-                match self.send(&step, node, Operation::Keep { version: self.version, index }, None).await {
-                    Ok(true) => found = true,
-                    Ok(false) => search.missed(),
-                    Err(failure) => search.failed(node, failure.error),
+            let map = &step.view.map;
+            let (mut locator, mut copies) = (Locator::chunk(map, self.info.policy(), partition), 0);
+            while copies < map.owners(partition).len()
+                && let Some(member) = locator.next(map)
+            {
+                let keep = Operation::Keep { version: self.version, index };
+                match self.send(&step, step.view.node(member), keep, None).await {
+                    Ok(true) => copies += 1,
+                    Ok(false) => locator.missed(),
+                    Err(failure) => locator.failed(failure),
                 }
             }
-            match search.conclude() {
-                _ if found => return Ok(()),
+            match locator.verdict(map).into_result() {
+                _ if copies > 0 => return Ok(()),
+                Ok(()) if self.is_large(map, object_bytes) => {
+                    let message = "part of the object was evicted to make room while it was written; \
+                                   raise the quota, or add capacity";
+                    return Err(Error::new(Kind::Full, message));
+                }
                 Ok(()) => {
                     return Err(Error::unavailable(
                         "part of the object was evicted or moved while it was written; put it again, or add capacity",
@@ -306,6 +333,27 @@ impl Put {
                 Err(failure) => step.again(failure).await?,
             }
         }
+    }
+
+    async fn send_head(
+        &self,
+        step: &Step<'_>,
+        node: &Arc<Node>,
+        operation: &Operation,
+        only: Option<&Chunk>,
+    ) -> Result<bool, Failure> {
+        self.leftovers.note_head();
+        let outcome = self.send(step, node, operation.clone(), only).await;
+        let has_done_nothing = match &outcome {
+            Ok(stored) => !stored,
+            // A node checks the map again after it has written an unordered head.
+            Err(failure) if is_passing(&failure.error) => self.info.policy().is_ordered(),
+            Err(failure) => failure.error.kind() == Kind::Full,
+        };
+        if has_done_nothing {
+            self.leftovers.note_refused_head();
+        }
+        outcome
     }
 
     async fn send(
@@ -334,18 +382,19 @@ fn room_bytes(map: &Map, bucket: &BucketInfo) -> u64 {
 /// Returns whether the key existed.
 pub(crate) async fn delete(bucket: &Bucket, info: &BucketInfo, key: &str) -> Result<bool> {
     check_key(key)?;
-    let mut step = bucket.step().await?;
+    let (mut step, mut existed) = (bucket.step().await?, false);
     loop {
-        let holders = step.view.head_holders(info, Partition::of_key(info.bucket_id(), key));
-        let deletes = holders.into_iter().map(|node| write_at(&step, node, info, key, Operation::Delete, Body::None));
+        let holders = step.view.map.head_holders(info.policy(), Partition::of_key(info.bucket_id(), key));
+        let nodes: Vec<_> = holders.into_iter().map(|member| step.view.node(member)).collect();
+        let deletes = nodes.into_iter().map(|node| write_at(&step, node, info, key, Operation::Delete, Body::None));
+        let outcomes = join_all(deletes).await;
+        existed |= outcomes.iter().any(|outcome| matches!(outcome, Ok(true)));
+        let mut failures = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
         // Where several nodes hold the head it cannot go stale, so one that is away may keep it.
-        let outcome = join_all(deletes).await.into_iter().reduce(|one, other| match (one, other) {
-            (Ok(one), Ok(other)) => Ok(one || other),
-            (one, other) => one.or(other),
-        });
-        match outcome.unwrap_or_else(|| Err(Failure::no_owner())) {
-            Ok(existed) => return Ok(existed),
-            Err(failure) => step.again(failure).await?,
+        let has_no_answer = outcomes.iter().all(Result::is_err);
+        match failures.find(|failure| has_no_answer || failure.is_moved()) {
+            Some(failure) => step.again(failure.clone()).await?,
+            None => return Ok(existed),
         }
     }
 }

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use headrace_fabric::{Buffer, Scatter};
 use headrace_proto::{CHUNK_BYTES, Error, Result, Version};
-use tokio::task::JoinSet;
+use tokio::{task::JoinSet, time::timeout_at};
 
 use crate::{
     Source,
     buffers::FreshMemory,
+    leftovers,
     source::HostBytes,
     telemetry::Span,
     write::{CHUNKS_IN_FLIGHT, Contents, Put},
@@ -54,11 +55,35 @@ impl Writer {
         self.failure = Some(Error::invalid("an earlier write was cancelled; start the put again"));
         let result = self.append(bytes.into()).await;
         self.failure = result.clone().err();
+        if leftovers::is_refusal(&result.clone().map(|()| true)) {
+            self.give_up().await;
+        }
         result
+    }
+
+    /// Abandons the put, as dropping the writer does, and waits a moment for the nodes to free what it has sent.
+    pub async fn discard(mut self) {
+        self.give_up().await;
     }
 
     /// Makes the object visible. Returns whether it was stored, as [`Bucket::put_with`](crate::Bucket::put_with) does.
     pub async fn finish(mut self) -> Result<bool> {
+        let stored = self.commit().await;
+        if leftovers::is_refusal(&stored) {
+            self.give_up().await;
+        }
+        stored
+    }
+
+    async fn give_up(&mut self) {
+        // A chunk that arrived after the nodes were told would stay.
+        let writes_end = async { while self.writes.join_next().await.is_some() {} };
+        if timeout_at(self.put.giving_up_deadline(), writes_end).await.is_ok() {
+            self.put.give_up().await;
+        }
+    }
+
+    async fn commit(&mut self) -> Result<bool> {
         self.failure.take().map_or(Ok(()), Err)?;
         if self.contents.size == 0 && !self.needless {
             let only = self.take_held().map(|bytes| self.put.sum(&mut self.contents, bytes));

@@ -63,6 +63,9 @@ pub enum Command {
     /// List, drain and forget a cluster's nodes
     #[command(subcommand)]
     Node(membership::NodeCommand),
+    /// Change how many nodes hold each object
+    #[command(subcommand)]
+    Cluster(membership::ClusterCommand),
     /// List, add and remove drives while their node runs
     #[command(subcommand)]
     Drive(drive::Command),
@@ -135,6 +138,7 @@ impl Connection {
         config.rdma_devices = self.rdma_devices.clone().unwrap_or(config.rdma_devices);
         config.rdma_gid_index = self.rdma_gid_index.or(config.rdma_gid_index);
         config.rdma_traffic_class = self.rdma_traffic_class.or(config.rdma_traffic_class);
+        config.needs_listener = true;
         Ok(Client::new(config)?)
     }
 

@@ -160,7 +160,7 @@ fn to_json(bucket: &BucketInfo) -> Value {
 
 fn report(output: Output, verb: &str, bucket: &BucketInfo) -> Result<()> {
     let freshness = match bucket.revalidate_ms.map(units::duration) {
-        _ if bucket.origin.is_none() => String::new(),
+        _ if !bucket.policy().has_origin() => String::new(),
         _ if bucket.immutable => {
             "; a cached object is not checked again, so a change at the origin goes unnoticed".into()
         }

@@ -99,6 +99,7 @@ async fn dispatch(Cli { connection, command, .. }: Cli, output: Output) -> Resul
         Command::Top(top) => top.run(&client()?, output).await,
         Command::Doctor => doctor::run(&client()?, output).await,
         Command::Node(command) => command.run(&client()?, output).await,
+        Command::Cluster(command) => command.run(&client()?, output).await,
         Command::Drive(command) => command.run(&client()?, output).await,
         Command::Etcd(command) => command.run(&client()?, output).await,
         Command::Bench(bench) => bench.run(&connection, output).await,

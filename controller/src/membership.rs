@@ -1,4 +1,4 @@
-//! `headrace node` and `headrace etcd`.
+//! `headrace node`, `headrace cluster` and `headrace etcd`.
 
 use anyhow::Result;
 use clap::Subcommand;
@@ -94,6 +94,31 @@ async fn drain(client: &Client, member: &Member, force: bool, output: Output) ->
         countdown(partitions_left as u64, format!("{partitions} and {} left", units::size(bytes_left)));
     };
     Ok(client.drain_node(member.id, force, progress).await?)
+}
+
+#[derive(Subcommand)]
+pub enum ClusterCommand {
+    /// Change the cluster's settings while it serves
+    ///
+    /// The nodes then copy or drop the difference, as they do for a join. `headrace node ls` shows how far they are.
+    Set {
+        /// How many nodes hold each object
+        #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u8).range(1..=3))]
+        replicas: u8,
+        /// Go on even if that evicts data, or the nodes are fewer than the replicas
+        #[arg(long)]
+        force: bool,
+    },
+}
+
+impl ClusterCommand {
+    pub async fn run(self, client: &Client, output: Output) -> Result<Outcome> {
+        let Self::Set { replicas, force } = self;
+        client.set_replicas(replicas, force).await?;
+        let summary = format!("the cluster keeps {}", units::count(replicas.into(), "replica"));
+        output.done(&json!({ "replicas": replicas }), &summary)?;
+        Ok(Outcome::Done)
+    }
 }
 
 #[derive(Subcommand)]

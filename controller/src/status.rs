@@ -109,8 +109,8 @@ fn details(status: &NodeStatus) -> Vec<(&'static str, String)> {
         fields.push(("origins", format!("{chunks} fetched, {}", units::size(status.origin_bytes))));
     }
     if let Some(member) = &status.member {
-        let copied = units::size(member.copied_bytes);
-        fields.push(("cluster", format!("map {}, {copied} copied from other nodes", member.epoch)));
+        let (copied, replicas) = (units::size(member.copied_bytes), units::count(member.replicas.into(), "replica"));
+        fields.push(("cluster", format!("map {}, {replicas}, {copied} copied from other nodes", member.epoch)));
         fields.extend(member.etcd_problem.iter().map(|problem| ("warning", format!("etcd: {problem}"))));
     }
     fields.extend(status.warnings.iter().map(|warning| ("warning", warning.clone())));

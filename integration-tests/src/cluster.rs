@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use headrace::{Client, Config};
 use headrace_proto::{
+    PROTOCOL_VERSION,
     grpc::{WatchMapRequest, cache_client::CacheClient},
     placement::{Map, MemberState},
 };
@@ -18,7 +19,8 @@ const MAP_POLL_PAUSE: Duration = Duration::from_millis(200);
 pub struct Cluster {
     pub nodes: Vec<Node>,
     pub etcd: Etcd,
-    replicas: u8,
+    /// What new nodes are started with, and what the cluster has once it is at rest.
+    pub replicas: u8,
 }
 
 impl Cluster {
@@ -91,7 +93,8 @@ impl Node {
     /// The node's current map, if it answers.
     pub fn map(&self) -> Option<Map> {
         let ask = async {
-            let maps = CacheClient::new(self.channel()).watch_map(self.request(WatchMapRequest::default())).await;
+            let request = WatchMapRequest { protocol_version: PROTOCOL_VERSION, ..Default::default() };
+            let maps = CacheClient::new(self.channel()).watch_map(self.request(request)).await;
             Map::decode(&maps.ok()?.into_inner().message().await.ok()??.map).ok()
         };
         block_on(async { tokio::time::timeout(MAP_TIMEOUT, ask).await.ok()? })

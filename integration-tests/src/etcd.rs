@@ -58,6 +58,12 @@ impl Etcd {
         self.wait_until_healthy();
     }
 
+    /// [`Self::restart`] with one more flag.
+    pub fn restart_with(&mut self, flag: &str) {
+        self.words.push(flag.into());
+        self.restart();
+    }
+
     /// Starts it again with nothing in it.
     pub fn restart_empty(&mut self) {
         self.kill();

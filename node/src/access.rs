@@ -55,6 +55,11 @@ impl Caller {
 }
 
 impl Node {
+    /// Fails if the caller's token may have been revoked without this node's knowledge.
+    pub fn check_is_current(&self, caller: &Caller) -> Result<()> {
+        if *caller == Caller::Root { Ok(()) } else { self.cluster.check_tokens_are_current() }
+    }
+
     /// Derived with the node's own token, so that the catalog's hashes alone give no keys.
     pub fn s3_credentials(&self, caller: &Caller) -> S3Credentials {
         let catalog = self.cluster.catalog();

@@ -55,11 +55,12 @@ impl Catalog {
         Ok(next)
     }
 
-    /// Tells the store each bucket's limits. A quota is for the whole cluster, of which this node has `share`.
-    pub fn set_limits(&self, store: &Store, share: f64) {
+    /// Tells the store each bucket's limits. `share` is this node's part of its cluster, if it has one.
+    pub fn set_limits(&self, store: &Store, share: Option<f64>) {
         let policy = |bucket: &BucketInfo| BucketPolicy {
             id: bucket.bucket_id(),
-            quota_bytes: bucket.quota_bytes.map(|quota| (quota as f64 * share).ceil() as u64),
+            quota_bytes: bucket.quota_bytes,
+            share,
             when_full: if bucket.keep_when_full { WhenFull::Keep } else { WhenFull::Evict },
         };
         store.set_buckets(&self.buckets().map(policy).collect::<Vec<_>>());

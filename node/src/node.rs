@@ -13,7 +13,7 @@ use crate::{
     data::{LoanLimit, Rdma, Tickets},
     origin::Origins,
     status::Machine,
-    sweeper::Retired,
+    sweeper::HeadNews,
     tls::Tls,
 };
 
@@ -26,7 +26,7 @@ pub struct Node {
     pub runtime: tokio::runtime::Handle,
     /// A client of the node's own cluster.
     pub peers: Peers,
-    pub retired: Retired,
+    pub head_news: HeadNews,
     pub origins: Origins,
     pub root_token_hash: String,
     pub tls: Option<Tls>,

@@ -6,6 +6,7 @@ use futures::future::try_join_all;
 use headrace_proto::{
     ChunkId, Error, Head, Kind, Partition, Result, Version,
     grpc::{BucketInfo, MAX_LOOKUP_KEYS, ReleaseReply, ReleaseRequest},
+    locator::Locator,
     unix_ms,
 };
 use headrace_store::{Change, ChunkState, HeadWrite, Holding, OwnedChunkId, Position, Store};
@@ -29,7 +30,7 @@ impl Node {
             if !self.store.has_chunk(chunk) {
                 lacked = true;
                 let arrived = self.copy_from_peers(bucket, chunk).await?
-                    || (bucket.origin.is_some() && self.store_from_origin(bucket, chunk).await?);
+                    || (bucket.policy().has_origin() && self.store_from_origin(bucket, chunk).await?);
                 if !arrived {
                     return Ok(None);
                 }
@@ -46,14 +47,14 @@ impl Node {
 
     /// Returns whether the chunk is here now. An owner that cannot be reached is no error if there is an origin.
     pub async fn copy_from_peers(&self, bucket: &BucketInfo, chunk: ChunkId<'_>) -> Result<bool> {
-        let (map, partition) = (self.cluster.map(), chunk.partition());
-        let members = map.owners(partition).iter().map(|owner| owner.member).chain(map.past_stand_ins(partition));
-        // Any node would answer by fetching from the origin, so only the one that should is asked.
-        let members = members.take(if bucket.origin.is_some() { 1 } else { usize::MAX });
-        let peers: Vec<_> = members.filter(|&member| map.member(member).id != self.id).collect();
-        let (mut failure, mut silent) = (None, 0);
-        for member in peers {
-            let (peer, is_owner) = (map.member(member).id, map.placement(partition).owner(Some(member)).is_some());
+        let (map, policy) = (self.cluster.map(), bucket.policy());
+        let mut locator: Locator = Locator::copy(&map, policy, chunk.partition());
+        while let Some(member) = locator.next(&map) {
+            let peer = map.member(member).id;
+            if peer == self.id {
+                locator.missed();
+                continue;
+            }
             let _copying = self.origins.copies.acquire().await;
             if self.store.has_chunk(chunk) {
                 return Ok(true);
@@ -61,35 +62,38 @@ impl Node {
             let (client, id) = (self.peers.clone(), OwnedChunkId::from(chunk));
             match self.on_tokio(async move { client.read_chunk(peer, id.id()).await }).await {
                 Ok(Some((bytes, sums))) => return self.store.write_copy(chunk, &sums, &bytes).await.map(|()| true),
-                Ok(None) => {}
-                Err(error) => {
-                    silent += usize::from(!is_owner);
-                    failure = (is_owner || map.may_hide_chunk(silent)).then_some(error).or(failure);
-                }
+                Ok(None) => locator.missed(),
+                Err(error) => locator.failed(error),
             }
         }
-        failure.filter(|error| bucket.origin.is_none() || error.kind() == Kind::Origin).map_or(Ok(false), Err)
+        match locator.verdict(&map).into_result() {
+            Err(error) if !policy.has_origin() || error.kind() == Kind::Origin => Err(error),
+            _ => Ok(false),
+        }
     }
 
     /// Returns whether `version` is the current one, and so is now pinned.
     pub async fn pin_head(&self, bucket: &BucketInfo, key: &str, version: Version) -> Result<bool> {
         let is_wanted = |head: &Head| head.version == version;
-        if bucket.origin.is_some() && !self.store.head(bucket.bucket_id(), key)?.as_ref().is_some_and(is_wanted) {
+        if bucket.policy().has_origin() && !self.store.head(bucket.bucket_id(), key)?.as_ref().is_some_and(is_wanted) {
             self.check_head(bucket, key).await?;
         }
         let _turn = self.origins.head_turn(bucket, key).await;
-        let head = match bucket.origin {
+        let head = match bucket.policy().has_origin() {
             // A cached copy's time to live does not run while it is pinned.
-            Some(_) => self.store.head(bucket.bucket_id(), key)?.map(|head| Head { expires_ms: 0, ..head }),
-            None => self.head(bucket, key).await?,
+            true => self.store.head(bucket.bucket_id(), key)?.map(|head| Head { expires_ms: 0, ..head }),
+            false => self.head(bucket, key).await?,
         };
         let Some(head) = head.filter(is_wanted) else { return Ok(false) };
+        if head.size == 0 && !head.pinned {
+            self.store.check_room_for_empty_pin(bucket.bucket_id()).await?;
+        }
         self.write_head(bucket, key.into(), Change::Update(Head { pinned: true, ..head })).await.map(|_| true)
     }
 
     pub async fn release(&self, bucket: &BucketInfo, request: ReleaseRequest) -> Result<ReleaseReply> {
         let evict = request.evict;
-        if evict && bucket.origin.is_none() {
+        if evict && !bucket.policy().has_origin() {
             let message =
                 format!("bucket {:?} has no origin, so evicting would lose objects; use `headrace rm`", bucket.name);
             return Err(Error::invalid(message));
@@ -123,12 +127,12 @@ impl Node {
         let Some(head) = head.filter(|head| head.pinned) else {
             return self.store.set_chunk_state(id.id(), ChunkState::Live).await;
         };
-        if bucket.is_ordered() && !self.is_first_owner(id.id().partition()) {
+        if bucket.policy().is_ordered() && !self.is_first_owner(id.id().partition()) {
             return Ok(false);
         }
         let _turn = self.origins.head_turn(bucket, &id.key).await;
         let expires_ms =
-            if bucket.origin.is_some() { crate::origin::expiry(bucket, unix_ms()) } else { head.expires_ms };
+            if bucket.policy().has_origin() { crate::origin::expiry(bucket, unix_ms()) } else { head.expires_ms };
         self.write_head(bucket, id.key.clone(), Change::Update(Head { pinned: false, expires_ms, ..head })).await
     }
 }

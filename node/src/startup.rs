@@ -35,7 +35,7 @@ use crate::{
     origin::Origins,
     settings::Settings,
     status::Machine,
-    sweeper::{self, Retired},
+    sweeper::{self, HeadNews},
     telemetry::Telemetry,
     tls::Tls,
     topology,
@@ -58,8 +58,8 @@ pub async fn run(settings: Settings) -> Result<()> {
     let telemetry = Telemetry::start(metrics_listener, !settings.no_metrics);
     let (data_listeners, session_offer) = data::Listeners::new(data_listener, !settings.no_local)?;
     let address = control_listener.local_addr()?;
-    let (retired, to_retire) = Retired::channel();
-    let node = Arc::new(build(&settings, retired, address, session_offer).await?);
+    let (head_news, news_queue) = HeadNews::channel();
+    let node = Arc::new(build(&settings, head_news, address, session_offer).await?);
     let _exporter = telemetry.observe(node.clone());
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     is_starting.store(false, Relaxed);
@@ -67,7 +67,7 @@ pub async fn run(settings: Settings) -> Result<()> {
     let mut control = tokio::spawn(control::serve(node.clone(), control_listener));
     tokio::spawn(data::accept(node.clone(), data_listeners));
     tokio::spawn(cluster::move_data(node.clone()));
-    tokio::spawn(sweeper::run(node.clone(), to_retire, settings.abandon_after));
+    tokio::spawn(sweeper::run(node.clone(), news_queue, settings.abandon_after));
     node.machine.warnings().for_each(|warning| tracing::warn!("{warning}"));
     let status = node.status(&access::Caller::Root);
     tracing::info!(node = %node.id, %address, %metrics, workers = status.workers, pages = status.pages, drives = status.drives.len(), "serving");
@@ -93,12 +93,12 @@ pub async fn run(settings: Settings) -> Result<()> {
     Ok(())
 }
 
-async fn build(settings: &Settings, retired: Retired, address: SocketAddr, session_offer: Session) -> Result<Node> {
+async fn build(settings: &Settings, head_news: HeadNews, address: SocketAddr, session_offer: Session) -> Result<Node> {
     let token = access::root_token(settings.token.as_deref(), address)?;
     let tls = Tls::start(&settings.tls)?;
     let drives = settings.drives()?;
     let found = Store::peek_identity(&settings.data_dir, &drives)?;
-    let applicant = Applicant::apply(&settings.cluster, found, address).await?;
+    let applicant = Applicant::apply(&settings.cluster, found, &settings.name(), address).await?;
     let mut numa_nodes: Vec<_> = match &drives {
         Drives::Paths(paths) => paths.iter().filter_map(|path| topology::numa_node_of(path)).collect(),
         Drives::File { .. } => topology::numa_node_of(&settings.data_dir).into_iter().collect(),
@@ -115,10 +115,10 @@ async fn build(settings: &Settings, retired: Retired, address: SocketAddr, sessi
     rdma.attach(&arena, &cores)?;
     let workers = Workers::start(&cores, arena.addresses())?;
     let machine = Machine::new(&arena, &workers, rdma.warning.take());
-    let cluster = applicant.as_ref().map_or_else(ClusterId::random, Applicant::cluster);
-    let mut config =
-        headrace_store::Config::new(&settings.data_dir, drives, Identity { cluster, node: NodeId::random() });
-    config.replicas = settings.cluster.replicas;
+    let lone = || Identity { cluster: ClusterId::random(), node: NodeId::random() };
+    let identity = applicant.as_ref().map_or_else(lone, Applicant::new_identity);
+    let mut config = headrace_store::Config::new(&settings.data_dir, drives, identity);
+    config.replicas = applicant.as_ref().map_or(1, Applicant::replicas);
     config.workers = workers.count();
     let store = Store::open(config, arena.registered().into())?;
     let peers = peers(address, &token, tls.as_ref())?;
@@ -142,7 +142,7 @@ async fn build(settings: &Settings, retired: Retired, address: SocketAddr, sessi
         workers,
         runtime: tokio::runtime::Handle::current(),
         peers,
-        retired,
+        head_news,
         root_token_hash: hash_secret(&token),
         tls,
         tickets: Default::default(),

@@ -42,6 +42,7 @@ impl Node {
                 objects: usage.objects,
                 used_bytes: usage.bytes,
                 pinned_bytes: usage.pinned_bytes,
+                live_bytes: usage.live_bytes,
             }
         });
         let cpu = clock_gettime(ClockId::ProcessCPUTime);

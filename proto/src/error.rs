@@ -31,7 +31,7 @@ pub enum Kind {
     Denied,
     /// No node can serve this now. A write did *not* take effect, so the call may be repeated.
     Unavailable,
-    /// The node does not own this key in its map, and did nothing. The SDK follows this by itself.
+    /// The node has a newer map than the request, or does not own the key, and did nothing. The SDK follows it.
     Moved,
     /// The deadline passed. A write may still take effect.
     TimedOut,
@@ -76,6 +76,12 @@ impl Error {
 
     pub fn message(&self) -> &str {
         &self.message
+    }
+}
+
+impl AsRef<Self> for Error {
+    fn as_ref(&self) -> &Self {
+        self
     }
 }
 

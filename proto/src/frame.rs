@@ -108,7 +108,7 @@ pub enum Operation {
     Probe { version: Version, index: u32, damaged: bool },
     /// Tells a head's holder that a chunk was found nowhere. The node looks for itself before it drops the head.
     Lost { version: Version, index: u32 },
-    /// Tells a chunk's owner that its version has been replaced, which makes it the first to be evicted.
+    /// Tells a chunk's owner that its version was replaced or never stored, so that it is evicted first.
     Retire { version: Version, index: u32 },
     /// Has an owner get a chunk that it lacks, from another node or the origin; that is the change that it reports.
     Hold { version: Version, index: u32, pin: bool },
@@ -116,6 +116,8 @@ pub enum Operation {
     Pin { version: Version },
     /// Tells a node that the put of a chunk is still alive. The change that it reports is that it holds the chunk.
     Keep { version: Version, index: u32 },
+    /// Tells a chunk's owner when its object expires, which only the head's owners know.
+    Expire { version: Version, index: u32, expires_ms: u64 },
 }
 
 impl Operation {

@@ -47,11 +47,6 @@ impl BucketInfo {
         crate::BucketId(self.id)
     }
 
-    /// Whether heads can go stale, and so pass through their partition's first owner alone.
-    pub fn is_ordered(&self) -> bool {
-        !self.immutable && self.origin.is_none()
-    }
-
     /// Refuses a put or delete in a read-through bucket.
     pub fn check_writable(&self) -> Result<()> {
         if self.origin.is_none() {

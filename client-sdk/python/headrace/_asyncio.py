@@ -105,6 +105,7 @@ class AsyncClient(BaseClient):
     drain_node = _coroutine(_native.Client.drain_node)
     cancel_drain = _coroutine(_native.Client.cancel_drain)
     forget_node = _coroutine(_native.Client.forget_node)
+    set_replicas = _coroutine(_native.Client.set_replicas)
     refill_etcd = _coroutine(_native.Client.refill_etcd)
     add_drive = _coroutine(_native.Client.add_drive)
     remove_drive = _coroutine(_native.Client.remove_drive)

@@ -42,6 +42,7 @@ class Client(BaseClient):
     drain_node = _blocking(_native.Client.drain_node)
     cancel_drain = _blocking(_native.Client.cancel_drain)
     forget_node = _blocking(_native.Client.forget_node)
+    set_replicas = _blocking(_native.Client.set_replicas)
     refill_etcd = _blocking(_native.Client.refill_etcd)
     add_drive = _blocking(_native.Client.add_drive)
     remove_drive = _blocking(_native.Client.remove_drive)

@@ -183,6 +183,12 @@ impl Client {
         self.call_on(node, |client, node| async move { client.forget_node(node).await })
     }
 
+    /// Changes how many nodes hold each object. `force` goes on even if that evicts, or the nodes are fewer.
+    #[pyo3(signature = (replicas, *, force = false))]
+    fn set_replicas(&self, replicas: u8, force: bool) -> PyResult<Call> {
+        self.call(move |client| async move { client.set_replicas(replicas, force).await.map(Plain) })
+    }
+
     /// Puts the nodes' map, buckets and tokens into an emptied etcd. Every node must answer, except those in `forget`.
     #[pyo3(signature = (*, forget = Vec::new()))]
     fn refill_etcd(&self, forget: Vec<String>) -> PyResult<Call> {

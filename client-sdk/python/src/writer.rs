@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use futures::FutureExt;
-use headrace::{CHUNK_BYTES, Error, Memory};
+use headrace::{CHUNK_BYTES, Error, Memory, peer::drive_writer};
 use pyo3::prelude::*;
 use tokio::sync::{Mutex, oneshot};
 
@@ -25,18 +24,18 @@ pub struct Writer {
 
 struct Open {
     writer: headrace::Writer,
-    _driven: oneshot::Sender<()>,
+    driven: oneshot::Sender<()>,
 }
 
 impl Writer {
     pub fn new(client: Py<Client>, writer: headrace::Writer, driven: oneshot::Sender<()>) -> Self {
-        Self { client, open: ProcessLocal::new(Arc::new(Mutex::new(Some(Open { writer, _driven: driven })))) }
+        Self { client, open: ProcessLocal::new(Arc::new(Mutex::new(Some(Open { writer, driven })))) }
     }
 
     /// Keeps chunks moving between the caller's writes, until the result is dropped.
     pub fn keep_driving(engine: &Engine) -> PyResult<oneshot::Sender<()>> {
         let (driven, dropped) = oneshot::channel();
-        engine.in_background(dropped.map(drop)).map_err(raise)?;
+        engine.in_background(drive_writer(dropped)).map_err(raise)?;
         Ok(driven)
     }
 
@@ -68,7 +67,8 @@ impl Writer {
     fn finish(&self) -> PyResult<Call> {
         let open = self.shared()?;
         Ok(Call::new(self.client.get().engine()?, None, async move {
-            open.lock().await.take().ok_or_else(ended)?.writer.finish().await
+            let Open { writer, driven } = open.lock().await.take().ok_or_else(ended)?;
+            writer.finish().await.inspect(|_| _ = driven.send(()))
         }))
     }
 }

@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
 use futures::{Stream, StreamExt, future::join_all, stream};
-use headrace::{Bucket, CHUNK_BYTES, Client, Pool, PutOptions, Region};
+use headrace::{Bucket, CHUNK_BYTES, Client, Pool, PutOptions, Region, Writer};
 use walkdir::{DirEntry, WalkDir};
 
 use super::{MEMORY_BYTES, PAGE_OBJECTS, SMALL_BYTES, blocking, in_batches};
@@ -143,13 +143,24 @@ impl Uploader {
         Ok(if stored { Fate::Done(len) } else { Fate::Kept })
     }
 
-    async fn stream(&self, key: &str, mut file: File, path: &Path) -> Result<Fate> {
+    async fn stream(&self, key: &str, file: File, path: &Path) -> Result<Fate> {
         let before = stamp(&file.metadata()?);
         // A pipe is read to its end even so, or its writer would fail.
         if self.options.if_absent && before.is_some() && self.bucket.exists(key).await? {
             return Ok(Fate::Kept);
         }
         let mut writer = self.bucket.writer(key, self.options).await?;
+        match self.copy(file, path, before, &mut writer).await {
+            Ok(total) => Ok(if writer.finish().await? { Fate::Done(total) } else { Fate::Kept }),
+            Err(error) => {
+                writer.discard().await;
+                Err(error)
+            }
+        }
+    }
+
+    /// Returns the file's length. `before` is its stamp.
+    async fn copy(&self, mut file: File, path: &Path, before: Option<Stamp>, writer: &mut Writer) -> Result<u64> {
         let (mut total, mut at_end) = (0, false);
         while !at_end {
             let mut buffer = self.buffers()?.lease(CHUNK_BYTES).await;
@@ -165,7 +176,7 @@ impl Uploader {
             stamp(&file.metadata()?) == before,
             "{path:?} changed while it was read, so it was not stored; put it again"
         );
-        Ok(if writer.finish().await? { Fate::Done(total) } else { Fate::Kept })
+        Ok(total)
     }
 
     /// Registered memory, whose pages are only touched on use.
@@ -227,7 +238,7 @@ type Stamp = (u64, SystemTime);
 
 /// `None` for any other file.
 fn stamp(metadata: &Metadata) -> Option<Stamp> {
-    (metadata.is_file()).then_some((metadata.len(), metadata.modified().ok()?))
+    metadata.is_file().then_some((metadata.len(), metadata.modified().ok()?))
 }
 
 fn unreadable(path: &Path) -> String {

@@ -40,6 +40,11 @@ pub async fn batches_have_a_result_per_key(scene: &Scene) {
     scene.put("taken", 10).await;
     let if_absent = PutOptions::default().if_absent(true);
     assert_eq!(bucket.put_many(vec![("taken", "a"), ("free", "b")], if_absent).await, [Ok(false), Ok(true)]);
+    // The smaller value would overtake the larger one.
+    let twice = || vec![("twice", vec![1; CHUNK_BYTES + 1]), ("other", vec![2]), ("twice", vec![3])];
+    let keeps_first = bucket.info().await.unwrap().immutable;
+    assert_eq!(bucket.put_many(twice(), PutOptions::default()).await, [Ok(true), Ok(true), Ok(!keeps_first)]);
+    assert!(bucket.get("twice").await.unwrap().unwrap() == twice()[if keeps_first { 0 } else { 2 }].1);
     assert_eq!(bucket.get_many(&["free", "free"]).await, vec![Ok(Some("b".into())); 2]);
     assert_eq!((bucket.get_many::<&str>(&[]).await, bucket.exists_many::<&str>(&[]).await), (vec![], vec![]));
 }

@@ -115,7 +115,7 @@ impl Workload {
             return;
         }
         let keys = (0..self.mix.keys).map(|key| key.to_string()).collect();
-        let request = node.request(LookupRequest { bucket: self.bucket_id, keys });
+        let request = node.request(LookupRequest { epoch: 0, bucket: self.bucket_id, keys });
         let start = self.recorder.tick();
         let lookup = async { timeout(PATIENCE, CacheClient::new(node.channel()).lookup(request)).await };
         let Ok(reply) = self.runtime.block_on(lookup).expect("the node answers") else { return };

@@ -48,7 +48,7 @@ fn every_key_stays_right_through_outages_joins_and_drains() {
             site.join();
             let leaver = random.usize(..site.hosts.len() - 1);
             let stayer = (leaver + random.usize(1..site.hosts.len())) % site.hosts.len();
-            site.drain(leaver, |site| {
+            site.drain(leaver, &[], |site| {
                 sleep(Duration::from_millis(random.u64(..3000)));
                 site.inflict(Fault::Kill, stayer);
                 site.heal(stayer);
@@ -95,7 +95,7 @@ fn an_owner_that_slept_through_its_replacement_serves_no_old_head() {
         let owner = map.first_owner(Partition::of_key(info.bucket_id(), "key"));
         let victim = site.cluster.nodes.iter().position(|node| node.endpoint() == owner.address).unwrap();
         let size_at = |node: &Node| {
-            let request = node.request(LookupRequest { bucket: info.id, keys: vec!["key".into()] });
+            let request = node.request(LookupRequest { epoch: 0, bucket: info.id, keys: vec!["key".into()] });
             let reply = block_on(async { CacheClient::new(node.channel()).lookup(request).await });
             let result = reply.map_err(headrace::Error::from)?.into_inner().results.remove(0);
             headrace::Result::<Option<headrace::Head>>::from(result).map(|head| head.map(|head| head.size))

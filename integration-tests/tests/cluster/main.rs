@@ -3,8 +3,13 @@
 mod availability;
 mod etcd;
 mod faults;
+mod healing;
 mod membership;
+mod old_maps;
 mod refusals;
+mod releases;
+mod reserves;
+mod room;
 mod site;
 mod soak;
 mod stock;

@@ -13,8 +13,6 @@ async fn a_member_refuses_other_settings_and_keeps_its_objects() {
     let right = node.spec.clone();
     let wrong = [
         (right.clone().flag("--etcd-prefix", "/other"), &["another cluster", "--etcd-prefix"][..]),
-        (right.clone().flag("--replicas", 3), &["--replicas 3", "pass --replicas 2"]),
-        (right.clone().flag("--replicas", 3).flag("--etcd-prefix", "/empty"), &["pass --replicas 2"]),
         (right.clone().flag("--fence", "2s"), &["--fence", "1s 500ms"]),
         (right.clone().flag("--etcd", format!("127.0.0.1:{}", unused.first)), &["etcd", "connection refused"]),
         (right.clone().without("--etcd").without("--replicas"), &["cannot run alone", "--etcd"]),
@@ -61,13 +59,15 @@ async fn a_node_that_has_run_alone_is_not_taken_for_a_member() {
 }
 
 #[test]
-fn a_blank_node_with_other_replicas_is_refused_before_it_takes_an_identity() {
+fn a_blank_node_with_another_fence_is_refused_before_it_takes_an_identity() {
     let mut cluster = quick_cluster(1, 1);
-    let mut blank = quick_node().etcd(&cluster.etcd).flag("--replicas", 2).spawn();
-    assert_mentions(blank.refusal(), &["pass --replicas 1"]);
+    let right = quick_node().etcd(&cluster.etcd).flag("--replicas", 2);
+    let mut blank = right.clone().flag("--fence", "2s").spawn();
+    assert_mentions(blank.refusal(), &["pass --fence"]);
     assert!(!blank.data_dir().exists());
-    blank.spec = blank.spec.clone().flag("--replicas", 1);
+    blank.spec = right;
     blank.restart();
+    assert_mentions(blank.log(), &["keeps 1 replica", "headrace cluster set"]);
     cluster.nodes.push(blank);
     cluster.wait_until_at_rest();
 }

@@ -92,11 +92,21 @@ impl<'a> Site<'a> {
         self.note_on("joined", self.hosts.len() - 1);
     }
 
+    /// Kills a node, erases its folder and drive, and waits until it has been refilled.
+    pub fn return_blank(&mut self, victim: usize) {
+        self.note_on("erase", victim);
+        self.cluster.nodes[victim].kill();
+        std::fs::remove_dir_all(self.cluster.nodes[victim].data_dir()).unwrap();
+        self.restart(victim);
+        self.cluster.wait_until_at_rest();
+    }
+
     /// Drains a node while `meanwhile` runs, and destroys it once the command says that it may go.
-    pub fn drain(&mut self, leaver: usize, meanwhile: impl FnOnce(&mut Self)) {
+    pub fn drain(&mut self, leaver: usize, flags: &[&str], meanwhile: impl FnOnce(&mut Self)) {
         self.note_on("drain", leaver);
         let cli = self.cluster.cli();
-        let mut drain = Process::spawn("drain", cli.command(&["node", "drain", self.hosts[leaver].ip()]));
+        let mut drain =
+            Process::spawn("drain", cli.command(&[&["node", "drain", self.hosts[leaver].ip()], flags].concat()));
         meanwhile(self);
         assert!(drain.wait().success());
         self.note_on("drained", leaver);

@@ -1,5 +1,6 @@
-//! Three nodes under mixed traffic and random faults, for as long as `HEADRACE_TEST_DURATION` says. Nothing may be
-//! wrong, stale or hang, and the clients and the node that is never restarted may not grow.
+//! Three nodes under mixed traffic, random faults, joins, drains and blank returns, for as long as
+//! `HEADRACE_TEST_DURATION` says. Nothing may be wrong, stale or hang, only the bucket that overfills the cache may
+//! lose objects, and the clients and the node that is never restarted may not grow.
 
 use std::{
     thread::sleep,
@@ -11,7 +12,10 @@ use headrace_integration_tests::{
     Content, KIB, MIB, Mix, Network, Node, Process, Violation, Workload, block_on, eventually, http_get, seeded,
 };
 
-use crate::site::{Fault, Site};
+use crate::{
+    reserves::Reserve,
+    site::{Fault, Site},
+};
 
 const CAPACITY_BYTES: usize = 128 * MIB;
 /// A shorter run is still warming up after its first quarter, and is allowed four times the slack in memory.
@@ -72,12 +76,20 @@ fn nothing_goes_wrong_and_nothing_grows() {
         let longest_fault = Duration::from_secs(3 * lease).min(duration / 2);
         let (mut random, clients) = (seeded(), [Transport::Auto, Transport::Tcp].map(|it| config(&site, it)));
         let workloads = [KEPT, EVICTED, IMMUTABLE].map(|mix| Workload::start_with(mix, &clients, &mut random));
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let mut reserves = runtime.block_on(Reserve::of_each_kind(&site.cluster));
         warm_up(&workloads[1]);
 
         let (end, mut samples) = (Instant::now() + duration, Vec::new());
         while Instant::now() < end || samples.len() < 2 {
             disturb(&mut site, &workloads[0], longest_fault, &mut random);
             site.cluster.wait_until_at_rest();
+            change_members(&mut site, samples.len(), || {
+                for reserve in &mut reserves {
+                    runtime.block_on(reserve.check());
+                    runtime.block_on(reserve.turn_over());
+                }
+            });
             workloads[0].read_every_key();
             workloads.iter().for_each(|workload| workload.wait_for_writes(3));
             let sample = Sample::take(&site.cluster.nodes[STEADY], &workloads, LONGEST_CALM.min(duration / 10));
@@ -139,6 +151,20 @@ fn disturb(site: &mut Site, workload: &Workload, longest: Duration, random: &mut
     }
     site.heal_all();
     site.ask_directly(workload);
+}
+
+/// In turn, lets a fourth node come and go or erases a node. Calls `use_reserves` after each step.
+fn change_members(site: &mut Site, round: usize, mut use_reserves: impl FnMut()) {
+    if round.is_multiple_of(2) {
+        site.join();
+        use_reserves();
+        site.cluster.wait_until_at_rest();
+        // The overfull bucket does not fit the others, so the drain is forced.
+        site.drain(3, &["--force"], |_| use_reserves());
+    } else {
+        site.return_blank(1 + round / 2 % 2);
+    }
+    use_reserves();
 }
 
 /// Fails if the run has not done what it claims to.

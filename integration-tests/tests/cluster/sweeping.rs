@@ -69,7 +69,7 @@ async fn with_two_replicas_one_absent_node_puts_no_evicted_chunk_in_doubt() {
     let key = &(0..).map(|number| number.to_string()).find(is_on_the_others).unwrap();
     cluster.nodes[THIRD].kill();
     let chunk = ChunkId { bucket, key, version: Version::random(), index: 1 };
-    assert_eq!(Peers(cluster.client()).is_lost(chunk).await, Ok(true));
+    assert_eq!(Peers(cluster.client()).is_lost(BucketInfo::default().policy(), chunk).await, Ok(true));
 }
 
 #[tokio::test]

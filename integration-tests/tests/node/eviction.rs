@@ -87,10 +87,10 @@ async fn an_object_that_cannot_fit_is_never_called_stored() {
     expect_stock(&node).await;
 
     // A stream's size is not known beforehand, and the second of these is only just too large.
-    for (len, kind) in [(100 * MIB, Kind::Full), (63 * MIB, Kind::Unavailable)] {
+    for len in [100 * MIB, 63 * MIB] {
         let mut writer = whole.writer("streamed", PutOptions::default()).await.unwrap();
         let _ = writer.write(vec![0; len]).await;
-        assert_fails(writer.finish().await, kind, &["capacity"]);
+        assert_fails(writer.finish().await, Kind::Full, &["capacity"]);
         assert_eq!(whole.exists("streamed").await, Ok(false));
     }
 }

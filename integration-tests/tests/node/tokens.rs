@@ -147,6 +147,7 @@ fn every_operation(version: Version) -> Vec<(Operation, usize, Right)> {
         (Operation::Hold { version, index: 0, pin: false }, 0, Right::Read),
         (Operation::Hold { version, index: 0, pin: true }, 0, Right::Write),
         (Operation::Keep { version, index: 0 }, 0, Right::Write),
+        (Operation::Expire { version, index: 0, expires_ms: 0 }, 0, Right::Write),
         (Operation::Pin { version }, 0, Right::Write),
         (put, 100, Right::Write),
         (Operation::Delete, 0, Right::Write),
@@ -219,7 +220,7 @@ async fn revoking_ends_idle_sessions_and_streams_of_that_token_alone() {
     config.token = Some(secret.into());
     let bucket = Client::new(config).unwrap().bucket("stock");
     KEPT.expect_at(&bucket, "kept").await;
-    let mut request = tonic::Request::new(WatchMapRequest::default());
+    let mut request = tonic::Request::new(WatchMapRequest { protocol_version: PROTOCOL_VERSION, ..Default::default() });
     request.metadata_mut().insert("authorization", format!("Bearer {secret}").parse().unwrap());
     let mut maps = CacheClient::new(node.channel()).watch_map(request).await.unwrap().into_inner();
     maps.message().await.unwrap().unwrap();

@@ -5,7 +5,7 @@ use std::time::Duration;
 use headrace_proto::{NodeId, Partition};
 use serde::{Deserialize, Serialize};
 
-use crate::{HeadKey, Page, Update};
+use crate::{HeadKey, Page, Update, quotas::Note};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Message {
@@ -33,6 +33,7 @@ pub(crate) enum Body {
     Answer(Question),
     /// Tells a planner which partitions the sender has finished copying, each with the epoch at which it gained it.
     Copied(Vec<(Partition, u64)>),
+    Quota(Note),
     /// From a stream's sender to its receiver.
     Forward(Forward),
     /// From a stream's receiver to its sender.

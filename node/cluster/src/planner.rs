@@ -35,6 +35,8 @@ pub struct View {
     /// The nodes that hold a lease. One that is starting, stopping or cut off calls itself absent.
     pub registered: BTreeMap<NodeId, Member>,
     pub marks: BTreeMap<NodeId, Mark>,
+    /// What an operator has set. Without it the map keeps its own.
+    pub replicas: Option<u8>,
 }
 
 /// What has been said about a node, mostly by an operator.
@@ -45,6 +47,14 @@ pub enum Mark {
     Forget,
     /// The node's own word, in place of `Drain`, that it has also handed over what it held as a stand-in.
     Drained,
+    /// `Drain`, and what the other nodes have no room for is left behind.
+    ForcedDrain,
+}
+
+impl Mark {
+    pub fn is_drain(self) -> bool {
+        self != Self::Forget
+    }
 }
 
 impl View {
@@ -153,6 +163,7 @@ impl Planner {
     /// Call only when due, and when `map` is settled.
     pub fn propose(&mut self, now: Duration, map: &Map) -> Option<Map> {
         self.facts.forgotten = self.view.forgotten().collect();
+        self.facts.replicas = self.view.replicas;
         // A map that too few nodes are there to settle would only block the one that follows their return.
         let (present, missing): (Vec<_>, Vec<_>) = voters(map)
             .filter(|voter| !self.facts.forgotten.contains(voter))
@@ -170,7 +181,7 @@ impl Planner {
 
     fn candidate(&self, now: Duration, map: &Map, member: &Member) -> Option<Candidate> {
         let mark = self.view.marks.get(&member.id);
-        let draining = matches!(mark, Some(Mark::Drain | Mark::Drained));
+        let draining = mark.is_some_and(|mark| mark.is_drain());
         let registration = self.view.registered.get(&member.id);
         let missing_for = self.missing_since.get(&member.id).map(|since| now.saturating_sub(*since));
         let state = match missing_for {

@@ -12,6 +12,12 @@ pub(crate) enum Rule {
     ServeUnderLease,
     /// Fencing: a new first owner waits until the old one has stopped.
     WaitForOldOrderer,
+    /// A node with a newer map than its client's does not answer with a miss.
+    MissUnderNewestMap,
+    /// A node refuses a write from a client whose map lacks one of the owners.
+    WriteToEveryOwner,
+    /// A node is held to its share of a quota only once the whole quota is used.
+    LowerSharesLate,
 }
 
 impl Rule {

@@ -9,10 +9,8 @@ use std::{
 };
 
 use arc_swap::{ArcSwap, Guard};
-use headrace_proto::{
-    BucketId, Kind, Result,
-    placement::{Map, MemberState},
-};
+use headrace_cluster::shares;
+use headrace_proto::{BucketId, Kind, Result, placement::Map};
 use headrace_store::Store;
 use tokio::sync::{Mutex, watch};
 
@@ -30,8 +28,8 @@ pub struct Catalogs {
     current: ArcSwap<Catalog>,
     /// Of the catalog that is in force. On a member, that one is always on disk.
     pub revision: watch::Sender<u64>,
-    /// This node's part of the cluster's capacity.
-    share: parking_lot::Mutex<f64>,
+    /// This node's part of its cluster's writes. `None` on a lone node.
+    share: parking_lot::Mutex<Option<f64>>,
     /// Whether the write of the catalog that is in force failed, so that the store has yet to repeat it.
     was_unconfirmed: AtomicBool,
     adopting: Arc<Mutex<()>>,
@@ -48,7 +46,7 @@ impl Catalogs {
             store,
             current: ArcSwap::default(),
             revision: watch::Sender::default(),
-            share: 1.0.into(),
+            share: None.into(),
             was_unconfirmed: false.into(),
             adopting: Arc::default(),
             freeing: Mutex::default(),
@@ -110,13 +108,11 @@ impl Catalogs {
         self.revision.send_replace(revision);
     }
 
-    /// Gives this node its part of each quota under `map`.
+    /// A share sets the size of a bucket's segments. It takes nothing away, since the engine gives the limits.
     pub fn follow_map(&self, map: &Map) {
-        let me = self.store.identity().node;
-        let Some(mine) = map.index_of(me).map(|index| map.member(index).capacity_bytes) else { return };
-        let sharers = map.members.iter().filter(|member| member.id == me || member.state != MemberState::Draining);
+        let me = map.index_of(self.store.identity().node);
         let mut share = self.share.lock();
-        *share = mine as f64 / sharers.map(|member| member.capacity_bytes as f64).sum::<f64>().max(1.0);
+        *share = Some(me.map_or(0.0, |me| shares(map)[usize::from(me)]));
         self.current().set_limits(&self.store, *share);
     }
 
@@ -145,6 +141,6 @@ impl Catalogs {
 
     /// Whether a bucket's heads cannot go stale, and so move like chunks.
     pub fn is_unordered(&self, bucket: BucketId) -> bool {
-        self.current().bucket(bucket).is_ok_and(|bucket| !bucket.is_ordered())
+        self.current().bucket(bucket).is_ok_and(|bucket| !bucket.policy().is_ordered())
     }
 }

@@ -110,9 +110,8 @@ impl Membership {
             let change = head.map_or(Change::Delete, Change::Put);
             Some(self.store.write_head(HeadWrite { bucket: key.bucket, key: key.key.to_string(), change, sync: true }))
         });
-        // `Full` means stored without its pin.
         let mut errors = join_all(written).await.into_iter().filter_map(Result::err);
-        errors.find(|error| !matches!(error.kind(), Kind::Full | Kind::NoSuchBucket)).map_or(Ok(()), Err)
+        errors.find(|error| error.kind() != Kind::NoSuchBucket).map_or(Ok(()), Err)
     }
 
     async fn drop_old_heads(self: Arc<Self>, dirty: Dirty) {

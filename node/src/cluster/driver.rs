@@ -3,10 +3,11 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use headrace_cluster::{
-    Action, Condition, DiskWrite, Engine, HeadKey, Heads, Message, Outcome, Page, Timing, Update, View, Write,
+    Action, Condition, DiskWrite, Engine, HeadKey, Heads, Limit, Message, Outcome, Page, Timing, Update, Usage, Usages,
+    View, Write, quota_weight,
 };
 use headrace_proto::{Error, Head, Kind, NodeId, Partition, Result, placement::Map};
-use headrace_store::{Change, HeadWrite, Store};
+use headrace_store::{Change, HeadWrite, QuotaUsage};
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinHandle,
@@ -45,18 +46,33 @@ pub enum Reply {
     GoDirect(HeadWrite),
 }
 
-struct StoredHeads(Store);
+/// The store, as the engine sees it.
+struct Stored(Arc<Membership>);
 
-impl Heads for StoredHeads {
+impl Heads for Stored {
     fn head(&self, key: &HeadKey) -> Option<Head> {
-        self.0.last_synced_head(key.bucket, &key.key)
+        self.0.store.last_synced_head(key.bucket, &key.key)
+    }
+}
+
+impl Usages for Stored {
+    fn usage(&self, map: &Map) -> Vec<Usage> {
+        let Membership { store, catalogs, regained, .. } = &*self.0;
+        let (me, catalog, regained) = (self.0.index_in(map), catalogs.current(), regained.lock());
+        let weight = |partition| if regained.contains_key(&partition) { 0.0 } else { quota_weight(map, me, partition) };
+        let with_settings = |QuotaUsage { bucket, counted_bytes, level_bytes, wanted_bytes }| {
+            let settings = catalog.bucket(bucket).ok()?;
+            let (quota_bytes, keeps) = (settings.quota_bytes?, settings.keep_when_full);
+            Some(Usage { bucket, quota_bytes, keeps, counted_bytes, level_bytes, wanted_bytes })
+        };
+        store.quota_usage(weight).into_iter().filter_map(with_settings).collect()
     }
 }
 
 pub struct Driver {
     membership: Arc<Membership>,
     engine: Engine,
-    heads: StoredHeads,
+    stored: Stored,
     links: Links,
     /// Bounded by the engine, which limits the writes that it has not finished.
     disk: mpsc::UnboundedSender<DiskWrite>,
@@ -72,11 +88,11 @@ pub struct Driver {
 
 impl Driver {
     pub fn new(membership: Arc<Membership>, engine: Engine, disk: mpsc::UnboundedSender<DiskWrite>) -> Self {
-        let (heads, links) = (StoredHeads(membership.store.clone()), Links::default());
+        let (stored, links) = (Stored(membership.clone()), Links::default());
         Self {
             membership,
             engine,
-            heads,
+            stored,
             links,
             disk,
             unfinished: HashMap::new(),
@@ -97,6 +113,7 @@ impl Driver {
             let takes_writes = self.engine.stored_epoch() == self.engine.map().epoch;
             tokio::select! {
                 _ = ticks.tick() => self.tick(),
+                () = self.membership.store.limit_wanted() => self.engine.want_quota(gate::now()),
                 _ = event_queue.recv_many(&mut events, MAX_BATCH) => {
                     self.engine.set_catalog(self.membership.catalogs.current().revision);
                     events.drain(..).for_each(|event| self.handle(event));
@@ -171,12 +188,12 @@ impl Driver {
         let update = Update { key: HeadKey { bucket: write.bucket, key: write.key.into() }, head };
         self.last_ticket += 1;
         self.unfinished.insert(self.last_ticket, (partition, reply));
-        self.engine.write(gate::now(), self.last_ticket, Write { partition, update, condition }, &self.heads);
+        self.engine.write(gate::now(), self.last_ticket, Write { partition, update, condition }, &self.stored);
     }
 
     fn act(&mut self) {
         let membership = self.membership.clone();
-        let mut actions = self.engine.poll(gate::now(), &self.heads);
+        let mut actions = self.engine.poll(gate::now(), &self.stored);
         // Before the lease is extended, which may have been confirmed for a map that closes some of these.
         for action in actions.extract_if(.., |action| matches!(action, Action::Serve(..))) {
             self.perform(action);
@@ -185,9 +202,7 @@ impl Driver {
         let map = self.engine.map();
         if map.epoch > membership.map.borrow().epoch {
             tracing::info!(epoch = map.epoch, members = map.members.len(), "took a new map");
-            membership.gate.set_owners(map);
-            membership.catalogs.follow_map(map);
-            membership.map.send_replace(map.clone());
+            membership.follow_map(map);
             self.has_new_map = true;
         }
         let stored = self.engine.stored_epoch();
@@ -219,6 +234,10 @@ impl Driver {
                 tokio::spawn(membership.clone().scan_heads(newcomer, partitions, after));
             }
             Action::CopyChunks(partitions) => membership.chunks_wanted.send_modify(|wanted| wanted.extend(partitions)),
+            Action::Limit(limits) => {
+                let convert = |Limit { level_bytes, is_final }| headrace_store::Limit { level_bytes, is_final };
+                membership.store.set_limits(limits.into_iter().map(|(bucket, limit)| (bucket, convert(limit))));
+            }
             Action::Fetch(node) => drop(tokio::spawn(membership.clone().catch_up_from(node))),
             // The engine repeats itself, and more copies of a map would only slow a slow etcd down.
             Action::Propose(map)

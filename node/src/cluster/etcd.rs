@@ -1,6 +1,10 @@
 //! The connection to etcd, and the reads and transactions on a cluster's keys.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::PathBuf,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
 use etcd_client::{
     Certificate, Client, Compare, CompareOp, ConnectOptions, GetOptions, GetResponse, Identity, KeyValue, TlsOptions,
@@ -28,6 +32,7 @@ pub struct Etcd {
     settings: ClusterSettings,
     prefix: String,
     connection: Mutex<Connection>,
+    is_full: AtomicBool,
 }
 
 /// One member is used at a time. Any failure leads to the next, with fresh certificates and a fresh login.
@@ -43,7 +48,7 @@ impl Etcd {
     pub fn new(settings: &ClusterSettings) -> Self {
         let prefix = format!("{}/v1/", settings.etcd_prefix.trim().trim_end_matches('/'));
         let connection = Connection { attempt: NodeId::random().0 as u16 as usize, ..Connection::default() };
-        Self { settings: settings.clone(), prefix, connection: connection.into() }
+        Self { settings: settings.clone(), prefix, connection: connection.into(), is_full: false.into() }
     }
 
     pub fn prefix(&self) -> &str {
@@ -70,7 +75,9 @@ impl Etcd {
                 Some(client) => client,
                 None => Client::connect([url], Some(self.options()?)).await.map_err(|error| failure(url, &error))?,
             };
-            let answer = call(client.clone()).await.map_err(|error| failure(url, &error))?;
+            let answer = call(client.clone())
+                .await
+                .map_err(|error| self.note_if_full(&error).unwrap_or_else(|| failure(url, &error)))?;
             Ok((answer, client))
         };
         let silent = || Err(Error::unavailable(format!("etcd at {url} does not answer")));
@@ -83,6 +90,44 @@ impl Etcd {
             connection.timeouts = if answer.is_ok() { 0 } else { timeouts };
         }
         answer.map(|(answer, _)| answer)
+    }
+
+    /// A full etcd answers reads and renews leases, so only a write or its alarm shows it.
+    pub fn check_space(&self) -> Result<()> {
+        if !self.is_full.load(Relaxed) {
+            return Ok(());
+        }
+        Err(Error::unavailable(
+            "etcd is full and refuses writes; run `etcdctl compact`, `etcdctl defrag` and `etcdctl alarm disarm`, and \
+             give it auto-compaction",
+        ))
+    }
+
+    fn note_if_full(&self, error: &etcd_client::Error) -> Option<Error> {
+        let etcd_client::Error::GRpcStatus(status) = error else { return None };
+        // It uses the same code for too many requests.
+        if status.code() != Code::ResourceExhausted || !status.message().contains("space") {
+            return None;
+        }
+        self.is_full.store(true, Relaxed);
+        self.check_space().err()
+    }
+
+    /// Brings [`Self::check_space`] up to date.
+    pub async fn look_at_space(&self) -> Result<()> {
+        if self.is_full.load(Relaxed) {
+            // A full etcd refuses even a write whose condition fails, as this one's always does.
+            let never = Compare::version(self.key(EPOCH), CompareOp::Less, 0);
+            self.commit([never], [TxnOp::put(self.key(EPOCH), "", None)]).await?;
+            self.is_full.store(false, Relaxed);
+        } else {
+            // Some releases show their status only to root. The first write that fails then tells.
+            let status = self.call(|mut client| async move { Ok(client.status().await.ok()) }).await?;
+            if status.is_some_and(|status| status.errors().iter().any(|error| error.contains("NOSPACE"))) {
+                self.is_full.store(true, Relaxed);
+            }
+        }
+        Ok(())
     }
 
     /// A call that runs out of time costs the connection, and the next must fit a handshake in too. With one fixed
@@ -160,7 +205,7 @@ impl Etcd {
         let key = String::from_utf8_lossy(pair.key());
         let applied =
             contents.set(key.strip_prefix(self.prefix()).unwrap_or_default(), (!is_deleted).then(|| pair.value()));
-        applied.map_err(|error| Error::invalid(format!("etcd's key {key:?} is unusable: {error}")))
+        applied.map_err(|error| Error::new(error.kind(), format!("etcd's key {key:?} is unusable: {error}")))
     }
 
     pub async fn watch_after(&self, revision: i64) -> Result<WatchStream> {

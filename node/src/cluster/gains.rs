@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use super::{
     disk::among,
     driver::Event,
-    holdings::{self, Cursor, Holdings, RETRY_PAUSE, report},
+    holdings::{self, Cursor, Holdings, RETRY_PAUSE, pause_after, report},
     links::{parcel, read_body},
     membership::Membership,
 };
@@ -65,7 +65,7 @@ async fn fetch_or_put_back(
         Ok(()) => membership.tell(Event::ChunksCopied(partitions)).await,
         Err(error) => {
             report(&error, "copy from", source);
-            sleep(RETRY_PAUSE).await;
+            sleep(pause_after(&error)).await;
             membership.chunks_wanted.send_modify(|wanted| {
                 partitions.into_iter().for_each(|(partition, since)| _ = wanted.entry(partition).or_insert(since));
             });

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use headrace_cluster::Access;
+use headrace_cluster::{Access, oldest_route};
 use headrace_proto::{Partition, placement::Map};
 use parking_lot::RwLock;
 use rustix::time::{ClockId, clock_gettime};
@@ -22,8 +22,10 @@ pub fn now() -> Duration {
 
 pub struct Gate {
     states: Box<[AtomicU32]>,
-    newest_owner_since: Box<[AtomicU64]>,
+    oldest_routes: Box<[AtomicU64]>,
+    epoch: AtomicU64,
     serve_until_ns: AtomicU64,
+    started: Duration,
     /// Held by a direct write from its check until it is in the store's queue.
     leaving_sole: RwLock<()>,
 }
@@ -32,8 +34,10 @@ impl Default for Gate {
     fn default() -> Self {
         Self {
             states: Partition::all().map(|_| AtomicU32::new(0)).collect(),
-            newest_owner_since: Partition::all().map(|_| AtomicU64::new(0)).collect(),
+            oldest_routes: Partition::all().map(|_| AtomicU64::new(0)).collect(),
+            epoch: AtomicU64::new(0),
             serve_until_ns: AtomicU64::new(0),
+            started: now(),
             leaving_sole: RwLock::default(),
         }
     }
@@ -42,6 +46,15 @@ impl Default for Gate {
 impl Gate {
     pub fn is_confirmed(&self) -> bool {
         (now().as_nanos() as u64) < self.serve_until_ns.load(SeqCst)
+    }
+
+    /// How long the map has gone unconfirmed since its last confirmation ran out.
+    pub fn fenced_for(&self) -> Duration {
+        now().saturating_sub(Duration::from_nanos(self.serve_until_ns.load(SeqCst)).max(self.started))
+    }
+
+    pub fn epoch(&self) -> u64 {
+        self.epoch.load(SeqCst)
     }
 
     /// The result of `read`, if the partition was served from before it until after it.
@@ -68,14 +81,15 @@ impl Gate {
         if self.is_sole(partition) && self.is_confirmed() { Ok(enqueue(write)) } else { Err(write) }
     }
 
-    pub fn newest_owner_since(&self, partition: Partition) -> u64 {
-        self.newest_owner_since[partition.index()].load(SeqCst)
+    pub fn oldest_route(&self, partition: Partition) -> u64 {
+        self.oldest_routes[partition.index()].load(SeqCst)
     }
 
-    pub fn set_owners(&self, map: &Map) {
-        for (partition, since) in Partition::all().zip(&self.newest_owner_since) {
-            since.store(map.owners(partition).iter().map(|owner| owner.since).max().unwrap_or(0), SeqCst);
+    pub fn set_map(&self, map: &Map, me: Option<u16>) {
+        for (partition, since) in Partition::all().zip(&self.oldest_routes) {
+            since.store(oldest_route(map, me, partition), SeqCst);
         }
+        self.epoch.store(map.epoch, SeqCst);
     }
 
     pub fn set_access(&self, partition: Partition, access: Access) {

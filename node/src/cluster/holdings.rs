@@ -4,9 +4,9 @@
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
-use headrace_cluster::HeadKey;
-use headrace_proto::{Error, Head, Kind, NodeId, Partition, Result};
-use headrace_store::{Change, ChunkState, HeadWrite, OwnedChunkId, Position};
+use headrace_cluster::{HeadKey, Mark};
+use headrace_proto::{CHUNKS_PER_STRIPE, Error, Head, Kind, NodeId, Partition, Policy, Result};
+use headrace_store::{Change, ChunkState, HeadWrite, LocalChunk, OwnedChunkId, Position, Retention};
 use serde::{Deserialize, Serialize};
 
 use super::membership::Membership;
@@ -15,12 +15,15 @@ use crate::node::{Node, blocking};
 const PAGE_CHUNKS: usize = 1024;
 const CHUNKS_IN_FLIGHT: usize = 64;
 pub const RETRY_PAUSE: Duration = Duration::from_millis(500);
+const FULL_PAUSE: Duration = Duration::from_secs(10);
 
 /// Where a listing goes on. Heads come last, so that none arrives before its chunks.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Cursor {
     Chunks(Option<Position>),
     Heads(Option<HeadKey>),
+    /// An empty page, which shows that the source still had the partitions when the others had been fetched.
+    End,
 }
 
 impl Cursor {
@@ -39,7 +42,7 @@ pub struct Holdings {
 pub struct Chunk {
     pub id: OwnedChunkId,
     len: u32,
-    is_pinned: bool,
+    retention: Retention,
 }
 
 impl Holdings {
@@ -69,69 +72,89 @@ impl Membership {
                 let page =
                     blocking(&self.store, move |store| store.chunks(wanted, after.as_ref(), PAGE_CHUNKS)).await?;
                 let alive = page.chunks.into_iter().filter(|chunk| chunk.state != ChunkState::Dead);
-                let chunks =
-                    alive.map(|it| Chunk { id: it.id, len: it.len as u32, is_pinned: it.state == ChunkState::Pinned });
-                let has_unordered = || self.catalogs.current().buckets().any(|bucket| !bucket.is_ordered());
-                let next = page
-                    .next
-                    .map(|at| Cursor::Chunks(Some(at)))
-                    .or_else(|| has_unordered().then_some(Cursor::Heads(None)));
-                Ok((page_of(chunks.collect(), Vec::new()), next))
+                let chunks = alive.map(|LocalChunk { id, len, state, expires_ms, .. }| Chunk {
+                    id,
+                    len: len as u32,
+                    retention: Retention { is_pinned: state == ChunkState::Pinned, expires_ms },
+                });
+                let next = match page.next {
+                    Some(at) => Cursor::Chunks(Some(at)),
+                    None if self.catalogs.current().buckets().all(|bucket| bucket.policy().is_ordered()) => Cursor::End,
+                    None => Cursor::Heads(None),
+                };
+                Ok((page_of(chunks.collect(), Vec::new()), Some(next)))
             }
             Cursor::Heads(after) => {
                 let mut page = self.page_of_heads(wanted, after).await?;
                 page.heads.retain(|(_, key, _)| self.catalogs.is_unordered(key.bucket));
-                Ok((page_of(Vec::new(), page.heads), page.next.map(|at| Cursor::Heads(Some(at)))))
+                Ok((page_of(Vec::new(), page.heads), Some(page.next.map_or(Cursor::End, |at| Cursor::Heads(Some(at))))))
             }
+            Cursor::End => Ok((page_of(Vec::new(), Vec::new()), None)),
         }
     }
 }
 
-/// Stores those of `source`'s holdings that this node lacks.
+/// Stores those of `source`'s holdings that this node lacks, with their pins and expiry. It fails rather than leave one
+/// behind, so the source keeps them.
 pub async fn take(node: &Node, source: NodeId, Holdings { catalog_revision, chunks, heads }: Holdings) -> Result<()> {
     let membership = node.cluster.membership()?;
     let catalog = node.cluster.catalog_with(|catalog| catalog.revision >= catalog_revision).await?.clone();
     if catalog.revision < catalog_revision {
         return Err(Error::unavailable("it does not have the newest buckets yet"));
     }
-    let exists = |bucket| catalog.bucket(bucket).is_ok();
-
-    let (held, lacking): (Vec<_>, Vec<_>) = chunks
-        .into_iter()
-        .filter(|chunk| exists(chunk.id.bucket))
-        .partition(|chunk| node.store.has_chunk(chunk.id.id()));
-    // They may have been pinned while this node was away.
-    let pins =
-        held.iter().filter(|it| it.is_pinned).map(|it| node.store.set_chunk_state(it.id.id(), ChunkState::Pinned));
-    join_all(pins).await.into_iter().try_for_each(|result| excuse(result.map(drop)))?;
-    let fetch =
-        |chunk: Chunk| async move { excuse(membership.throttle.pass(chunk.len, fetch(node, source, chunk)).await) };
-    stream::iter(lacking).map(fetch).buffer_unordered(CHUNKS_IN_FLIGHT).try_collect::<()>().await?;
+    let is_forced = membership.view.borrow().marks.values().any(|mark| *mark == Mark::ForcedDrain);
+    let take_chunk = |(chunk, policy): (Chunk, Policy)| async move {
+        // An origin can send it again.
+        let may_be_left = is_forced || (policy.has_origin() && !chunk.retention.is_pinned);
+        match take_chunk(node, membership, source, chunk, policy).await {
+            Err(error) if error.kind() == Kind::Full && may_be_left => Ok(()),
+            taken => unless_bucket_is_gone(taken),
+        }
+    };
+    let with_policy = |chunk: Chunk| catalog.bucket(chunk.id.bucket).ok().map(|bucket| (chunk, bucket.policy()));
+    let chunks: Vec<_> = chunks.into_iter().filter_map(with_policy).collect();
+    stream::iter(chunks).map(take_chunk).buffer_unordered(CHUNKS_IN_FLIGHT).try_collect::<()>().await?;
 
     let written =
         heads.into_iter().filter(|(_, key, _)| membership.catalogs.is_unordered(key.bucket)).map(|(_, key, head)| {
-            let change = Change::PutIfAbsent(head);
+            // It may have been pinned while this node was away.
+            let lacks_pin = |own: Head| own.version == head.version && head.pinned && !own.pinned;
+            let change = match node.store.last_synced_head(key.bucket, &key.key).is_some_and(lacks_pin) {
+                true => Change::Put(head),
+                false => Change::PutIfAbsent(head),
+            };
             node.store.write_head(HeadWrite { bucket: key.bucket, key: key.key.to_string(), change, sync: false })
         });
-    join_all(written).await.into_iter().try_for_each(|result| excuse(result.map(drop)))
+    join_all(written).await.into_iter().try_for_each(|result| unless_bucket_is_gone(result.map(drop)))
 }
 
-async fn fetch(node: &Node, source: NodeId, Chunk { id, is_pinned, .. }: Chunk) -> Result<()> {
-    let Some((bytes, sums)) = node.peers.read_chunk(source, id.id()).await? else { return Ok(()) };
-    let store = node.store.clone();
-    let write = move || async move {
-        store.write_copy(id.id(), &sums, &bytes).await?;
-        if is_pinned {
-            store.set_chunk_state(id.id(), ChunkState::Pinned).await?;
+async fn take_chunk(node: &Node, membership: &Membership, source: NodeId, chunk: Chunk, policy: Policy) -> Result<()> {
+    let Chunk { id, len, retention } = chunk;
+    if !node.store.has_chunk(id.id()) {
+        if !membership.throttle.pass(len, fetch(node, source, id.clone())).await? {
+            return Ok(());
         }
-        Ok(())
-    };
-    node.workers.run(write).await
+        // The source may not have heard that it was replaced. Such a head is here before its chunks, if it is current.
+        if policy.is_ordered() && id.index < CHUNKS_PER_STRIPE {
+            node.store.retire_if_headless(id.id()).await?;
+        }
+    }
+    let has_retention = retention.is_pinned || retention.expires_ms != 0;
+    if has_retention && !node.store.retain_chunk(id.id(), retention).await? && retention.is_pinned {
+        return Err(Error::unavailable("a chunk was evicted before it could be pinned"));
+    }
+    Ok(())
 }
 
-/// What has no room here, or no bucket any more, is left behind as eviction would leave it.
-fn excuse(result: Result<()>) -> Result<()> {
-    result.or_else(|error| if matches!(error.kind(), Kind::Full | Kind::NoSuchBucket) { Ok(()) } else { Err(error) })
+/// Returns whether the source still had it.
+async fn fetch(node: &Node, source: NodeId, id: OwnedChunkId) -> Result<bool> {
+    let Some((bytes, sums)) = node.peers.read_chunk(source, id.id()).await? else { return Ok(false) };
+    let store = node.store.clone();
+    node.workers.run(move || async move { store.write_moved(id.id(), &sums, &bytes).await }).await.map(|()| true)
+}
+
+fn unless_bucket_is_gone(result: Result<()>) -> Result<()> {
+    result.or_else(|error| if error.kind() == Kind::NoSuchBucket { Ok(()) } else { Err(error) })
 }
 
 pub fn report(error: &Error, action: &str, node: NodeId) {
@@ -139,4 +162,9 @@ pub fn report(error: &Error, action: &str, node: NodeId) {
         Kind::Moved | Kind::Unavailable => tracing::debug!(%node, %error, "cannot {action} another node yet"),
         _ => tracing::warn!(%node, %error, "cannot {action} another node; trying again"),
     }
+}
+
+/// How long to wait before a failed move is tried again, which reads the source's index.
+pub fn pause_after(error: &Error) -> Duration {
+    if error.kind() == Kind::Full { FULL_PAUSE } else { RETRY_PAUSE }
 }

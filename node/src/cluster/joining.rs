@@ -14,7 +14,7 @@ use headrace_cluster::{
 };
 use headrace_proto::{
     ClusterId, Kind, NodeId, Partition,
-    placement::{Map, Member, MemberState},
+    placement::{MAX_REPLICAS, Map, Member, MemberState},
 };
 use headrace_store::{Identity, Store};
 
@@ -23,7 +23,7 @@ use super::{
     catalogs::Catalogs,
     disk,
     etcd::{Etcd, MAX_DOUBLINGS, is_missing},
-    layout::{self, CHARTER, Charter, Contents, Record, Registration},
+    layout::{self, CHARTER, Charter, Contents, NODES, Record, Registration},
     membership::{Membership, Start},
     registration::{self, Claim},
 };
@@ -40,6 +40,10 @@ pub struct Applicant {
     etcd: Etcd,
     charter: Charter,
     address: String,
+    /// By etcd's map, if it has one.
+    replicas: Option<u8>,
+    /// The member whose place a blank node takes.
+    predecessor: Option<NodeId>,
 }
 
 impl Applicant {
@@ -48,6 +52,7 @@ impl Applicant {
     pub async fn apply(
         settings: &ClusterSettings,
         found: Option<Identity>,
+        name: &str,
         listening: SocketAddr,
     ) -> Result<Option<Self>> {
         if settings.etcd.is_empty() {
@@ -56,25 +61,88 @@ impl Applicant {
         let cluster = found.map_or_else(ClusterId::random, |found| found.cluster);
         let charter = Charter { cluster, replicas: settings.replicas, fence: settings.timing().fence };
         let (etcd, address) = (Etcd::new(settings), settings.address(listening));
-        let mut applicant = Self { settings: settings.clone(), etcd, charter, address };
-        if let Some(existing) = applicant.persist(async || applicant.find_charter(found.is_none()).await).await? {
+        let mut applicant =
+            Self { settings: settings.clone(), etcd, charter, address, replicas: None, predecessor: None };
+        let contents = if found.is_some() { applicant.read_etcd().await? } else { applicant.found_or_find().await? };
+        if let Some(existing) = contents.charter {
             if found.is_none() {
                 applicant.charter.cluster = existing.cluster;
             }
-            applicant.check(&existing)?;
+            applicant.accept(existing)?;
+        }
+        applicant.replicas = contents.map.as_ref().map(|map| map.replicas);
+        if let Some(replicas) = applicant.replicas.filter(|replicas| *replicas != settings.replicas) {
+            tracing::warn!(
+                "the cluster keeps {replicas} replica(s), and --replicas {} counts only for a new one; \
+                 `headrace cluster set --replicas` changes it",
+                settings.replicas
+            );
+        }
+        if found.is_none() {
+            applicant.predecessor = applicant.find_predecessor(contents, name).await?;
         }
         Ok(Some(applicant))
     }
 
-    pub fn cluster(&self) -> ClusterId {
+    /// For a node whose disks have none.
+    pub fn new_identity(&self) -> Identity {
+        Identity { cluster: self.charter.cluster, node: self.predecessor.unwrap_or_else(NodeId::random) }
+    }
+
+    /// Until the node has a map. With too many, a head only outlives a lost chunk for longer.
+    pub fn replicas(&self) -> u8 {
+        self.replicas.unwrap_or(MAX_REPLICAS)
+    }
+
+    fn cluster(&self) -> ClusterId {
         self.charter.cluster
     }
 
-    async fn find_charter(&self, may_found: bool) -> headrace_proto::Result<Option<Charter>> {
-        if may_found {
-            self.etcd.commit([is_missing(self.etcd.key(CHARTER))], [self.etcd.put_charter(&self.charter)]).await?;
+    async fn read_etcd(&self) -> Result<Contents> {
+        Ok(self.persist(async || self.etcd.read_all().await).await?.0)
+    }
+
+    /// Makes a new cluster if etcd has none. If it has been emptied under running members, waits for their refill.
+    async fn found_or_find(&self) -> Result<Contents> {
+        let is_unused = [is_missing(self.etcd.key(CHARTER)), is_missing(self.etcd.key(NODES)).with_prefix()];
+        let mut has_warned = false;
+        loop {
+            self.persist(async || self.etcd.commit(is_unused.clone(), [self.etcd.put_charter(&self.charter)]).await)
+                .await?;
+            let contents = self.read_etcd().await?;
+            if contents.charter.is_some() {
+                return Ok(contents);
+            }
+            if !std::mem::replace(&mut has_warned, true) {
+                tracing::warn!(
+                    "etcd has lost the cluster of the nodes that are running; waiting for `headrace etcd refill`"
+                );
+            }
+            tokio::time::sleep(self.settings.timing().lease / 4).await;
         }
-        Ok(self.etcd.read_keys(&[CHARTER]).await?.charter)
+    }
+
+    /// The member with this node's name and address, unless it is running. With its id and a new incarnation, this node
+    /// has the cluster refill that member's partitions at once, and not wait out the grace period.
+    async fn find_predecessor(&self, mut contents: Contents, name: &str) -> Result<Option<NodeId>> {
+        let give_up_at = Instant::now() + self.settings.timing().lease * LEASES_OF_PATIENCE;
+        loop {
+            let (marks, members) =
+                (contents.view(self.cluster()).marks, contents.map.iter().flat_map(|map| &map.members));
+            let mut alike = members.filter(|member| member.name == name && member.address == self.address);
+            let Some(id) = alike.find(|it| marks.get(&it.id) != Some(&Mark::Forget)).map(|it| it.id) else {
+                return Ok(None);
+            };
+            if contents.registrations.get(&id).is_none_or(|other| other.has_ended_for(&boot_id(), &self.address)) {
+                tracing::info!(node = %id, "this node is blank, and takes the place of the member with its name and address");
+                return Ok(Some(id));
+            }
+            if Instant::now() >= give_up_at {
+                return Ok(None);
+            }
+            tokio::time::sleep(self.settings.timing().lease / 4).await;
+            contents = self.read_etcd().await?;
+        }
     }
 
     /// Tries every member of etcd with the most patience, and for at least a lease period, since it may be starting too.
@@ -96,8 +164,9 @@ impl Applicant {
         }
     }
 
-    fn check(&self, existing: &Charter) -> Result<()> {
-        let Charter { cluster, replicas, fence } = self.charter;
+    /// Takes the cluster's charter for this node's own, unless they clash.
+    fn accept(&mut self, existing: Charter) -> Result<()> {
+        let Charter { cluster, fence, .. } = self.charter;
         ensure!(
             cluster == existing.cluster,
             "this node belongs to cluster {cluster}, but etcd holds another cluster, {}, under {:?}\n\n\
@@ -106,33 +175,28 @@ impl Applicant {
             self.etcd.prefix()
         );
         ensure!(
-            replicas == existing.replicas,
-            "this node has --replicas {replicas}, but the cluster keeps {0}\n\nhint: pass --replicas {0}",
-            existing.replicas
-        );
-        ensure!(
             fence == existing.fence,
             "this node has --fence {}, but the cluster uses {1}\n\nhint: pass --fence '{1}'",
             humantime::format_duration(fence),
             humantime::format_duration(existing.fence)
         );
+        self.charter = existing;
         Ok(())
     }
 
     /// Registers the node and starts its part in the cluster.
-    pub(super) async fn join(self, store: &Store, member: Member, peers: &Peers) -> Result<Arc<Membership>> {
+    pub(super) async fn join(mut self, store: &Store, member: Member, peers: &Peers) -> Result<Arc<Membership>> {
         let record = store.get_record(RECORD)?.map(|bytes| layout::decode::<Record>(&bytes)).transpose()?;
-        record.iter().try_for_each(|record| self.check(&record.charter))?;
+        record.iter().try_for_each(|record| self.accept(record.charter))?;
         let incarnation = record.map_or_else(random, |record| record.incarnation);
         let member = Member { incarnation, address: self.address.clone(), ..member };
-        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into();
-        let mut registration = Registration { cluster: self.cluster(), member, run: random(), boot };
+        let mut registration = Registration { cluster: self.cluster(), member, run: random(), boot: boot_id() };
         let saved = disk::saved(store)?;
 
         let give_up_at = Instant::now() + self.settings.timing().lease * LEASES_OF_PATIENCE;
         let (map, catalog) = loop {
-            let (contents, _) = self.persist(async || self.etcd.read_all().await).await?;
-            contents.charter.iter().try_for_each(|existing| self.check(existing))?;
+            let contents = self.read_etcd().await?;
+            contents.charter.into_iter().try_for_each(|existing| self.accept(existing))?;
             if contents.charter.is_some() && contents.map.is_none() && saved.map.is_none() {
                 let first =
                     first_map(self.cluster(), self.charter.replicas, registration.member.clone(), Partition::COUNT);
@@ -209,6 +273,10 @@ pub fn check_never_joined(store: &Store) -> Result<()> {
         store.identity().cluster
     );
     Ok(())
+}
+
+fn boot_id() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
 }
 
 fn random() -> u64 {

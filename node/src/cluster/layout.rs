@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, time::Duration};
 use headrace_cluster::{Mark, View};
 use headrace_proto::{
     ClusterId, Error, NodeId, Result,
-    placement::{Map, Member},
-    versioned,
+    placement::{MAX_REPLICAS, Map, Member},
+    versioned::{self, Unreadable},
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
@@ -15,6 +15,9 @@ use crate::catalog::Catalog;
 /// Of stored values, which later releases must still read.
 const FORMAT_VERSION: u8 = 1;
 
+/// Of registrations, which end with their node. Nodes that cannot work together have different ones.
+const REGISTRATION_VERSION: u8 = 2;
+
 // Keys, after the cluster's prefix.
 pub const CHARTER: &str = "cluster";
 pub const MAP: &str = "map";
@@ -22,6 +25,8 @@ pub const CATALOG: &str = "catalog";
 /// These two repeat a number from the large values, in decimal, so that nodes can check it cheaply.
 pub const EPOCH: &str = "epoch";
 pub const CATALOG_REVISION: &str = "catalog-revision";
+/// What an operator has set, in decimal.
+pub const REPLICAS: &str = "replicas";
 /// These two are followed by a node's id.
 pub const NODES: &str = "nodes/";
 pub const MARKS: &str = "marks/";
@@ -31,9 +36,11 @@ pub fn encode(value: &impl Serialize) -> Vec<u8> {
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    versioned::decode(FORMAT_VERSION, bytes).map_err(|_| {
-        Error::invalid("a cluster record is damaged or in an unknown format; run one release on all nodes")
-    })
+    versioned::decode(FORMAT_VERSION, bytes).map_err(|_| unreadable())
+}
+
+fn unreadable() -> Error {
+    Error::invalid("a cluster record is damaged or in an unknown format; run one release on all nodes")
 }
 
 pub fn decode_map(bytes: &[u8]) -> Result<Map> {
@@ -44,6 +51,7 @@ pub fn decode_map(bytes: &[u8]) -> Result<Map> {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Charter {
     pub cluster: ClusterId,
+    /// Of the first map only.
     pub replicas: u8,
     pub fence: Duration,
 }
@@ -66,6 +74,27 @@ pub struct Registration {
     pub boot: String,
 }
 
+impl Registration {
+    /// Whether a process that listens at `address` on the machine `boot` can be sure that this one has ended.
+    pub fn has_ended_for(&self, boot: &str, address: &str) -> bool {
+        self.boot == boot && self.member.address == address
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        versioned::encode(REGISTRATION_VERSION, self)
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        versioned::decode(REGISTRATION_VERSION, bytes).map_err(|error| match error {
+            Unreadable::Version(1) => Error::unavailable(
+                "a node of release 0.1.0 is running, which this one cannot work with; stop all nodes, and then start \
+                 them with this release",
+            ),
+            _ => unreadable(),
+        })
+    }
+}
+
 /// A cluster's keys at one revision of etcd.
 #[derive(Default)]
 pub struct Contents {
@@ -74,8 +103,9 @@ pub struct Contents {
     pub map: Option<Map>,
     pub catalog: Option<Catalog>,
     pub summary: Summary,
-    registrations: BTreeMap<NodeId, Registration>,
+    pub registrations: BTreeMap<NodeId, Registration>,
     marks: BTreeMap<NodeId, Mark>,
+    replicas: Option<u8>,
 }
 
 /// Enough to tell whether a copy of the contents has fallen behind.
@@ -100,10 +130,14 @@ impl Contents {
             CATALOG => self.catalog = value.map(Catalog::decode).transpose()?,
             EPOCH => self.summary.epoch = number(value),
             CATALOG_REVISION => self.summary.catalog_revision = number(value),
+            REPLICAS => self.replicas = u8::try_from(number(value)).ok().filter(|it| (1..=MAX_REPLICAS).contains(it)),
             _ if let Some(id) = key.strip_prefix(NODES) => {
-                self.summary.registrations = put(&mut self.registrations, id, value)?
+                let registration = value.map(Registration::decode).transpose()?;
+                self.summary.registrations = put(&mut self.registrations, id, registration)?;
             }
-            _ if let Some(id) = key.strip_prefix(MARKS) => self.summary.marks = put(&mut self.marks, id, value)?,
+            _ if let Some(id) = key.strip_prefix(MARKS) => {
+                self.summary.marks = put(&mut self.marks, id, value.map(decode).transpose()?)?;
+            }
             _ => {}
         }
         Ok(())
@@ -116,14 +150,15 @@ impl Contents {
             epoch: if self.summary.cluster == Some(cluster) { self.summary.epoch } else { 0 },
             registered: ours.map(|(id, registration)| (*id, registration.member.clone())).collect(),
             marks: self.marks.clone(),
+            replicas: self.replicas,
         }
     }
 }
 
 /// Returns how many nodes `table` has afterwards.
-fn put<T: DeserializeOwned>(table: &mut BTreeMap<NodeId, T>, id: &str, value: Option<&[u8]>) -> Result<usize> {
+fn put<T>(table: &mut BTreeMap<NodeId, T>, id: &str, value: Option<T>) -> Result<usize> {
     match value {
-        Some(bytes) => table.insert(id.parse()?, decode(bytes)?),
+        Some(value) => table.insert(id.parse()?, value),
         None => table.remove(&id.parse()?),
     };
     Ok(table.len())
@@ -135,8 +170,6 @@ fn number(value: Option<&[u8]>) -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use headrace_proto::placement::MemberState;
-
     use super::*;
 
     fn assert_stored_as<T: Serialize + DeserializeOwned + PartialEq + std::fmt::Debug>(value: T, bytes: &[u8]) {
@@ -151,22 +184,10 @@ mod tests {
         let charter = Charter { cluster, replicas: 2, fence: Duration::new(3, 4) };
         assert_stored_as(charter, b"\x01the-cluster's-id\x02\x03\x04");
         assert_stored_as(Record { charter, incarnation: 300 }, b"\x01the-cluster's-id\x02\x03\x04\xac\x02");
-        let member = Member {
-            id: NodeId(u128::from_le_bytes(*b"one-node's-ident")),
-            incarnation: 5,
-            name: "n".into(),
-            address: "h:1".into(),
-            zone: "z".into(),
-            capacity_bytes: 6,
-            state: MemberState::Absent,
-        };
-        assert_stored_as(
-            Registration { cluster, member, run: 7, boot: "x".into() },
-            b"\x01the-cluster's-idone-node's-ident\x05\x01n\x03h:1\x01z\x06\x02\x07\x01x",
-        );
         assert_stored_as(Mark::Drain, b"\x01\x00");
         assert_stored_as(Mark::Forget, b"\x01\x01");
         assert_stored_as(Mark::Drained, b"\x01\x02");
+        assert_stored_as(Mark::ForcedDrain, b"\x01\x03");
         // The epoch that a node has cleared.
         assert_stored_as(300u64, b"\x01\xac\x02");
     }

@@ -16,7 +16,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use super::membership::Membership;
 
 /// Of what nodes send each other. Nothing stored depends on it.
-const MESSAGE_VERSION: u8 = 1;
+const MESSAGE_VERSION: u8 = 2;
 /// Further messages are dropped, and the engine sends them again.
 const MAX_QUEUED: usize = 1024;
 /// A stream that has been idle for this long is closed, so that a quiet node keeps few connections.

@@ -9,13 +9,14 @@ use std::{
 };
 
 use headrace::peer::Peers;
-use headrace_cluster::{Engine, Identity, Saved, Timing, View};
+use headrace_cluster::{Engine, FENCED, Identity, Saved, Timing, View};
 use headrace_proto::{
     Error, Kind, NodeId, Partition, Result,
     grpc::MemberStatus,
     placement::{Map, MemberState},
 };
-use headrace_store::{Change, HeadWrite, Store};
+use headrace_store::{HeadWrite, Store};
+use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 
 use super::{
@@ -25,6 +26,7 @@ use super::{
     etcd::Etcd,
     gate::{self, Gate},
     layout::{Charter, Registration},
+    regained::Regained,
     throttle::Throttle,
 };
 
@@ -52,6 +54,9 @@ pub struct Membership {
     pub failure: watch::Sender<Option<Error>>,
     /// The partitions whose chunks this node must fetch, each with the epoch at which it gained it.
     pub chunks_wanted: watch::Sender<BTreeMap<Partition, u64>>,
+    pub regained: Mutex<Regained>,
+    /// Of the map that was on disk at start.
+    pub saved_epoch: u64,
     pub registration_changed: Notify,
     /// The last one that etcd granted.
     pub lease: AtomicI64,
@@ -115,6 +120,8 @@ impl Membership {
             etcd_problem: watch::Sender::default(),
             failure: watch::Sender::default(),
             chunks_wanted: watch::Sender::default(),
+            regained: Mutex::default(),
+            saved_epoch: saved.map.as_ref().map_or(0, |map| map.epoch),
             registration_changed: Notify::new(),
             lease: 0.into(),
             throttle: Throttle::new(settings.repair_rate.as_u64()),
@@ -122,13 +129,13 @@ impl Membership {
             events,
             writes,
         });
-        membership.gate.set_owners(&map);
-        membership.catalogs.follow_map(&map);
+        membership.follow_map(&map);
         let disk = membership.start_disk(saved.map.as_deref());
         let me = Identity { node: id, incarnation, run: registration.run };
         let engine = Engine::new(gate::now(), me, membership.timing, saved, map);
         tokio::spawn(Driver::new(membership.clone(), engine, disk).run(event_queue, write_queue));
         tokio::spawn(membership.clone().mirror_etcd());
+        tokio::spawn(membership.clone().watch_etcd_space());
         tokio::spawn(membership.clone().stay_registered(registration));
         tokio::spawn(membership.clone().tend_catalog(refresh_queue));
         membership
@@ -136,6 +143,15 @@ impl Membership {
 
     pub fn map(&self) -> Arc<Map> {
         self.map.borrow().clone()
+    }
+
+    /// Tells the node's other parts of a new map. The gate comes first, since data moves only after it.
+    pub fn follow_map(&self, map: &Arc<Map>) {
+        self.gate.set_map(map, self.index_in(map));
+        self.catalogs.follow_map(map);
+        self.store.set_replicas(map.replicas);
+        self.peers.follow(map);
+        self.map.send_replace(map.clone());
     }
 
     /// Where `map` lists this node with this data folder.
@@ -150,9 +166,6 @@ impl Membership {
 
     pub async fn write_head(&self, mut write: HeadWrite) -> Result<bool> {
         let partition = Partition::of_key(write.bucket, &write.key);
-        let pin =
-            matches!(write.change, Change::Put(head) | Change::PutIfAbsent(head) | Change::Update(head) if head.pinned);
-        let pinned_key = pin.then(|| (write.bucket, write.key.clone()));
         loop {
             write = match self.gate.if_sole(partition, write, |write| self.store.write_head(write)) {
                 Ok(written) => return written.await,
@@ -161,15 +174,6 @@ impl Membership {
             let (reply, replied) = oneshot::channel();
             self.writes.try_send(Request { partition, write, reply }).map_err(|_| too_many_writes())?;
             match replied.await.map_err(|_| Error::new(Kind::Unconfirmed, "the node is stopping"))? {
-                // Owners store a head whose pin does not fit without it.
-                Reply::Ended(Ok(true))
-                    if pinned_key.as_ref().is_some_and(|(bucket, key)| {
-                        self.store.last_synced_head(*bucket, key).is_some_and(|head| !head.pinned)
-                    }) =>
-                {
-                    let message = "the object is stored, but its pin does not fit; unpin something, or add room";
-                    return Err(Error::new(Kind::Full, message));
-                }
                 Reply::Ended(result) => return result,
                 Reply::GoDirect(returned) => write = returned,
             }
@@ -184,7 +188,7 @@ impl Membership {
         } else if self.gate.is_confirmed() {
             Error::unavailable("it is taking this key over from another node")
         } else {
-            Error::unavailable("it is fenced: neither etcd nor most other nodes confirm that its map is current")
+            Error::unavailable(FENCED)
         }
     }
 
@@ -200,8 +204,14 @@ impl Membership {
             fenced: !self.gate.is_confirmed(),
             caught_up: progress.is_caught_up && !progress.is_stopping,
             drained: self.has_given_up_all(&map) && progress.strays_gone_in == map.epoch,
-            etcd_problem: self.etcd_problem.borrow().as_ref().map(Error::to_string),
+            etcd_problem: self
+                .etcd_problem
+                .borrow()
+                .clone()
+                .or_else(|| self.etcd.check_space().err())
+                .map(|it| it.to_string()),
             copied_bytes: self.throttle.passed_bytes(),
+            replicas: map.replicas.into(),
         }
     }
 

@@ -26,6 +26,23 @@ impl Membership {
         }
     }
 
+    pub async fn watch_etcd_space(self: Arc<Self>) {
+        let mut was_full = false;
+        loop {
+            sleep(self.timing.lease).await;
+            if self.etcd_problem.borrow().is_none() {
+                // `mirror_etcd` reports an etcd that does not answer.
+                let _ = self.etcd.look_at_space().await;
+            }
+            let space = self.etcd.check_space();
+            match (std::mem::replace(&mut was_full, space.is_err()), space) {
+                (false, Err(error)) => tracing::error!("the map stands still, so no node can fail over: {error}"),
+                (true, Ok(())) => tracing::info!("etcd takes writes again"),
+                _ => {}
+            }
+        }
+    }
+
     async fn follow_etcd(&self) -> Result<Infallible> {
         loop {
             let asked_at = gate::now();
@@ -84,6 +101,12 @@ impl Membership {
         let problem = self.check_cluster(&summary).err();
         if problem.is_none() {
             self.tell(Event::Confirmed { asked_at, epoch: summary.epoch, catalog: summary.catalog_revision }).await;
+        } else if summary.catalog_revision > 0 && summary.cluster.is_some() && self.catalogs.current().revision == 0 {
+            // Otherwise it would go on showing clients a cluster without their buckets.
+            self.failure.send_replace(Some(Error::invalid(
+                "etcd now holds another cluster, as it does after a refill, and this node's has never had a bucket\n\n\
+                 hint: erase this node's data folder and drives, and start it again",
+            )));
         }
         self.set_etcd_problem(problem);
     }
@@ -93,6 +116,9 @@ impl Membership {
         let prefix = self.etcd.prefix();
         Err(Error::invalid(match summary.cluster {
             Some(cluster) if cluster == self.charter.cluster => return Ok(()),
+            Some(other) if summary.catalog_revision == 0 => format!(
+                "etcd holds another cluster, {other}, under {prefix:?}; it has no buckets, so `headrace etcd refill` replaces it"
+            ),
             Some(other) => format!(
                 "etcd holds another cluster, {other}, under {prefix:?}; stop its nodes, delete those keys, and run \
                  `headrace etcd refill`"

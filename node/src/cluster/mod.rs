@@ -2,7 +2,8 @@
 //!
 //! A lone node needs only this file and `catalogs`. With etcd, `joining` starts a `Membership`: `driver` runs the
 //! rules of the `headrace-cluster` crate, fed by `mirror` and `registration` from etcd, by `links` from other nodes,
-//! and by `disk`. Requests meet it at the `gate`. `gains` and `strays` move chunks, and `operator` carries out commands.
+//! and by `disk`. Requests meet it at the `gate`. `gains` and `strays` move chunks, `regained` finds
+//! those that are out of date, and `operator` carries out commands.
 
 mod catalog_changes;
 mod catalogs;
@@ -18,6 +19,7 @@ mod links;
 mod membership;
 mod mirror;
 mod operator;
+mod regained;
 mod registration;
 mod service;
 mod settings;
@@ -25,12 +27,13 @@ mod sharing;
 mod strays;
 mod throttle;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use arc_swap::Guard;
 use headrace::peer::Peers;
+use headrace_cluster::{check_client_map, check_route};
 use headrace_proto::{
-    Error, Kind, Partition, Result,
+    Error, Kind, NodeId, Partition, Result,
     grpc::MemberStatus,
     placement::{Map, Member},
 };
@@ -40,6 +43,9 @@ use tokio::sync::{Mutex, watch};
 use self::{catalogs::Catalogs, membership::Membership};
 pub use self::{joining::Applicant, settings::ClusterSettings};
 use crate::{catalog::Catalog, node::Node};
+
+/// A member that cannot confirm its buckets and tokens honours jobs' tokens for so long: a minute, by default.
+const TOKEN_FENCE_PERIODS: u32 = 20;
 
 pub struct Cluster {
     store: Store,
@@ -66,7 +72,9 @@ impl Cluster {
             None => {
                 joining::check_never_joined(&store)?;
                 let catalogs = Catalogs::start(store.clone(), Catalogs::saved(&store)?).await?;
-                (watch::Sender::new(Arc::new(Map::lone(store.identity().cluster, member))), catalogs, None)
+                let map = Arc::new(Map::lone(store.identity().cluster, member));
+                peers.follow(&map);
+                (watch::Sender::new(map), catalogs, None)
             }
         };
         Ok(Self { store, map, catalogs, changing_catalog: Mutex::default(), membership })
@@ -107,8 +115,34 @@ impl Cluster {
     /// Refuses a write from a client whose map of `epoch` lacks one of the partition's owners. A chunk that was stored
     /// before this passes is one that any later newcomer finds.
     pub fn check_route(&self, partition: Partition, epoch: u64) -> Result<()> {
-        let is_outdated = |membership: &Arc<Membership>| epoch < membership.gate.newest_owner_since(partition);
-        if self.membership.as_ref().is_some_and(is_outdated) { Err(map_has_changed()) } else { Ok(()) }
+        let Some(Membership { gate, .. }) = self.membership.as_deref() else { return Ok(()) };
+        check_route(epoch, gate.oldest_route(partition), gate.is_confirmed())
+    }
+
+    /// Refuses to tell a client whose map has `epoch` that something is not here, if it may be elsewhere by a newer one.
+    /// Call it after looking.
+    pub fn check_client_map(&self, epoch: u64) -> Result<()> {
+        let Some(Membership { gate, .. }) = self.membership.as_deref() else { return Ok(()) };
+        check_client_map(epoch, gate.epoch(), gate.is_confirmed())
+    }
+
+    /// Fails once this node has been cut off for so long that it could have missed any revocation.
+    pub fn check_tokens_are_current(&self) -> Result<()> {
+        let Some(Membership { gate, timing, .. }) = self.membership.as_deref() else { return Ok(()) };
+        // The first period ran out before the node was fenced.
+        if gate.fenced_for() < timing.fence * (TOKEN_FENCE_PERIODS - 1) {
+            return Ok(());
+        }
+        Err(Error::unavailable("it reaches neither etcd nor most nodes, and cannot know whether the token was revoked"))
+    }
+
+    /// The members that etcd knows to be gone. The map lags behind that, for good if etcd takes no writes.
+    pub fn unregistered(&self) -> BTreeSet<NodeId> {
+        let Some(membership) = &self.membership else { return BTreeSet::new() };
+        let (map, view) = (self.map(), membership.view.borrow());
+        // If this node is missing too, etcd has dropped every lease.
+        let is_gone = |id: &NodeId| view.registered.contains_key(&membership.id) && !view.registered.contains_key(id);
+        map.members.iter().map(|member| member.id).filter(is_gone).collect()
     }
 
     /// Writes a head of an ordered bucket on all its owners. Returns whether that changed anything.
@@ -155,11 +189,12 @@ impl Cluster {
     }
 
     /// Has the map show the node's capacity after a drive was added or removed.
-    pub fn drives_changed(&self) {
+    pub fn drives_changed(&self, peers: &Peers) {
         match &self.membership {
             Some(membership) => membership.registration_changed.notify_one(),
             None => {
-                self.map.send_modify(|map| Arc::make_mut(map).members[0].capacity_bytes = capacity_bytes(&self.store))
+                self.map.send_modify(|map| Arc::make_mut(map).members[0].capacity_bytes = capacity_bytes(&self.store));
+                peers.follow(&self.map());
             }
         }
     }
@@ -193,7 +228,11 @@ impl Cluster {
 /// Brings data to its owners, for as long as the node runs.
 pub async fn move_data(node: Arc<Node>) {
     if let Ok(membership) = node.cluster.membership() {
-        tokio::join!(gains::fetch_gained(&node, membership), membership.hand_over_strays());
+        tokio::join!(
+            gains::fetch_gained(&node, membership),
+            membership.hand_over_strays(),
+            regained::sweep_regained(&node, membership)
+        );
     }
 }
 

@@ -1,24 +1,27 @@
-//! Draining and forgetting nodes, and refilling etcd.
+//! Draining and forgetting nodes, changing the replicas, and refilling etcd.
 
-use std::{collections::BTreeSet, time::Instant};
+use std::{
+    collections::{BTreeSet, HashMap},
+    time::Instant,
+};
 
-use etcd_client::{Compare, CompareOp, TxnOp};
+use etcd_client::{Compare, CompareOp, DeleteOptions, TxnOp};
 use futures::{StreamExt, stream};
 use headrace_cluster::{
     Mark, Timing,
-    placement::{check_drain, refilled_map},
+    placement::{Stored, check_drain, check_replicas, refilled_map},
 };
 use headrace_proto::{
     Error, Kind, NodeId, Result,
     grpc::{Empty, admin_client::AdminClient},
-    placement::{Map, Member, MemberState},
+    placement::{MAX_REPLICAS, Map, Member, MemberState},
     unix_ms,
 };
 use tokio::time::{sleep, timeout};
 
 use super::{
     etcd::{CALL_TIMEOUT, is_missing},
-    layout::{self, CHARTER, MARKS, NODES},
+    layout::{self, CATALOG_REVISION, CHARTER, EPOCH, MAP, MARKS, NODES, REPLICAS},
     membership::Membership,
     sharing::{CALLS_IN_FLIGHT, State},
 };
@@ -37,8 +40,11 @@ impl Membership {
         self.check_cluster(&contents.summary)?;
         let (view, mut map) = (contents.view(self.charter.cluster), Map::clone(&self.map()));
         find(&map, node)?;
-        if matches!(view.marks.get(&node), Some(Mark::Drain | Mark::Drained)) {
-            return Ok(());
+        let (present, mark) = (view.marks.get(&node).copied(), if force { Mark::ForcedDrain } else { Mark::Drain });
+        match present {
+            Some(Mark::Drain) if force => return self.replace_mark(node, Mark::Drain, mark).await,
+            Some(present) if present.is_drain() => return Ok(()),
+            _ => {}
         }
         if view.registered.get(&node).is_none_or(|member| member.state == MemberState::Absent) {
             return Err(Error::invalid(format!(
@@ -48,30 +54,53 @@ impl Membership {
         // Drains that began a moment ago are not in the map yet.
         let marked = map.members.iter_mut().filter(|member| view.marks.contains_key(&member.id));
         marked.for_each(|member| member.state = MemberState::Draining);
-        check_drain(&map, node, self.used_bytes(&map).await, force)?;
+        map.replicas = view.replicas.unwrap_or(map.replicas);
+        check_drain(&map, node, &self.stored(&map).await, force)?;
         let unmarked = is_missing(self.etcd.node_key(MARKS, node));
-        self.etcd
-            .commit([self.etcd.has_charter(&self.charter), unmarked], [self.mark(node, Mark::Drain)])
-            .await
-            .map(drop)
+        self.etcd.commit([self.etcd.has_charter(&self.charter), unmarked], [self.mark(node, mark)]).await.map(drop)
     }
 
-    /// What the members that answer hold together.
-    async fn used_bytes(&self, map: &Map) -> u64 {
-        let ask = |node| async move {
+    /// Returns once this node's map keeps that many.
+    pub async fn set_replicas(&self, replicas: u32, force: bool) -> Result<()> {
+        let replicas = u8::try_from(replicas).ok().filter(|replicas| (1..=MAX_REPLICAS).contains(replicas));
+        let replicas =
+            replicas.ok_or_else(|| Error::invalid(format!("a cluster keeps 1 to {MAX_REPLICAS} replicas")))?;
+        self.check_cluster(&self.etcd.read_summary().await?)?;
+        let map = self.map();
+        if !force {
+            check_replicas(&map, replicas, &self.stored(&map).await)?;
+        }
+        let set = TxnOp::put(self.etcd.key(REPLICAS), replicas.to_string(), None);
+        self.etcd.commit([self.etcd.has_charter(&self.charter)], [set]).await?;
+        let mut maps = self.map.subscribe();
+        let changed = timeout(2 * self.timing.lease, maps.wait_for(|map| map.replicas == replicas)).await;
+        let message = "the change is stored, but the map has not followed it yet; see `headrace status`";
+        changed.map(drop).map_err(|_| Error::new(Kind::Unconfirmed, message))
+    }
+
+    /// One replica of each bucket, judged by the partitions of the members that answer.
+    async fn stored(&self, map: &Map) -> Vec<Stored> {
+        let ask = |(index, node): (usize, NodeId)| async move {
             let mut admin = AdminClient::new(self.channel_to(node).ok()?);
             let status = timeout(CALL_TIMEOUT, admin.get_node_status(Empty {})).await.ok()?.ok()?;
-            Some(status.into_inner().buckets.iter().map(|bucket| bucket.used_bytes).sum::<u64>())
+            Some((index, status.into_inner().buckets))
         };
-        let nodes: Vec<_> = map.members.iter().map(|member| member.id).collect();
-        stream::iter(nodes)
-            .map(ask)
-            .buffer_unordered(CALLS_IN_FLIGHT)
-            .collect::<Vec<_>>()
-            .await
-            .into_iter()
-            .flatten()
-            .sum()
+        let nodes: Vec<_> = map.members.iter().map(|member| member.id).enumerate().collect();
+        let answers: Vec<_> = stream::iter(nodes).map(ask).buffer_unordered(CALLS_IN_FLIGHT).collect().await;
+        let (mut has_answered, mut totals) = (vec![false; map.members.len()], HashMap::<_, u64>::new());
+        for (index, buckets) in answers.into_iter().flatten() {
+            has_answered[index] = true;
+            buckets.into_iter().for_each(|usage| *totals.entry(usage.name).or_default() += usage.live_bytes);
+        }
+        let owners = map.placements.iter().flat_map(|placement| &placement.owners);
+        let seen = owners.filter(|owner| owner.complete && has_answered[usize::from(owner.member)]).count();
+        let (copies, catalog) = (seen.max(1) as f64 / map.placements.len() as f64, self.catalogs.current());
+        let stored = |(name, total): (String, u64)| Stored {
+            quota_bytes: catalog.bucket_named(&name).ok().and_then(|bucket| bucket.quota_bytes),
+            bytes: (total as f64 / copies) as u64,
+            name,
+        };
+        totals.into_iter().map(stored).collect()
     }
 
     pub async fn cancel_drain(&self, node: NodeId) -> Result<()> {
@@ -82,13 +111,21 @@ impl Membership {
 
     /// Lets the map drop this node as soon as it is switched off. Call only once it holds nothing by `map`.
     pub async fn mark_if_drained(&self, map: &Map) -> Result<()> {
-        let is_marked = self.view.borrow().marks.get(&self.id) == Some(&Mark::Drained);
-        if !is_marked && self.has_given_up_all(map) && self.map().epoch == map.epoch {
-            let key = self.etcd.node_key(MARKS, self.id);
-            let is_draining = Compare::value(key, CompareOp::Equal, layout::encode(&Mark::Drain));
-            self.etcd.commit([is_draining], [self.mark(self.id, Mark::Drained)]).await?;
+        let mark = self.view.borrow().marks.get(&self.id).copied();
+        match mark {
+            Some(mark @ (Mark::Drain | Mark::ForcedDrain))
+                if self.has_given_up_all(map) && self.map().epoch == map.epoch =>
+            {
+                self.replace_mark(self.id, mark, Mark::Drained).await
+            }
+            _ => Ok(()),
         }
-        Ok(())
+    }
+
+    /// Does nothing unless the node has the `old` one.
+    async fn replace_mark(&self, node: NodeId, old: Mark, new: Mark) -> Result<()> {
+        let has_old = Compare::value(self.etcd.node_key(MARKS, node), CompareOp::Equal, layout::encode(&old));
+        self.etcd.commit([has_old], [self.mark(node, new)]).await.map(drop)
     }
 
     /// Waits out the lease of a node that has only just been switched off.
@@ -114,6 +151,7 @@ impl Membership {
     }
 
     pub async fn refill_etcd(&self, forgotten: BTreeSet<NodeId>) -> Result<()> {
+        self.remove_unused_cluster().await?;
         let summary = self.etcd.read_summary().await?;
         if summary.cluster.is_some() {
             self.check_cluster(&summary)?;
@@ -144,6 +182,16 @@ impl Membership {
             }
         }
         Ok(())
+    }
+
+    /// A blank node that finds etcd emptied makes a new cluster. If that has never had a bucket or token, it may go.
+    async fn remove_unused_cluster(&self) -> Result<()> {
+        let charter = self.etcd.read_keys(&[CHARTER]).await?.charter;
+        let Some(other) = charter.filter(|charter| charter.cluster != self.charter.cluster) else { return Ok(()) };
+        let marks = TxnOp::delete(self.etcd.key(MARKS), Some(DeleteOptions::new().with_prefix()));
+        let keys = [CHARTER, MAP, EPOCH, REPLICAS].map(|name| TxnOp::delete(self.etcd.key(name), None));
+        let is_unused = [self.etcd.has_charter(&other), self.etcd.has_number(CATALOG_REVISION, 0)];
+        self.etcd.commit(is_unused, keys.into_iter().chain([marks]).collect::<Vec<_>>()).await.map(drop)
     }
 
     /// One round of giving every member this node's state and taking theirs. Returns whether all now have the same,

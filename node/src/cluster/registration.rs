@@ -35,9 +35,8 @@ pub async fn claim(etcd: &Etcd, mine: &Registration, timing: Timing) -> Result<C
     if mark.map(|mark| layout::decode(mark.value())).transpose()? == Some(Mark::Forget) {
         return Ok(Claim::Forgotten);
     }
-    if let Some(other) = holder.map(|holder| layout::decode::<Registration>(holder.value())).transpose()?
-        // This process holds that address on that machine now, so the other one has ended.
-        && (&other.boot, &other.member.address) != (&mine.boot, &mine.member.address)
+    if let Some(other) = holder.map(|holder| Registration::decode(holder.value())).transpose()?
+        && !other.has_ended_for(&mine.boot, &mine.member.address)
     {
         return Ok(Claim::Taken(Error::invalid(format!(
             "another node with the same identity, {}, is running at {:?}\n\nhint: each node needs a data folder and \
@@ -47,7 +46,7 @@ pub async fn claim(etcd: &Etcd, mine: &Registration, timing: Timing) -> Result<C
     }
     let seconds = timing.lease.as_secs_f64().ceil() as i64;
     let lease = etcd.call(|mut client| async move { client.lease_grant(seconds, None).await }).await?.id();
-    let put = TxnOp::put(keys[0].clone(), layout::encode(mine), Some(PutOptions::new().with_lease(lease)));
+    let put = TxnOp::put(keys[0].clone(), mine.encode(), Some(PutOptions::new().with_lease(lease)));
     let revisions = [holder, mark].map(|pair| pair.map_or(0, |pair| pair.mod_revision()));
     let unchanged = keys.into_iter().zip(revisions).map(|(key, at)| Compare::mod_revision(key, CompareOp::Equal, at));
     match etcd.commit(unchanged.collect::<Vec<_>>(), [put]).await? {

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use headrace_proto::{
     Error, NodeId,
-    grpc::{DrainRequest, Empty, NodeRef, Parcel, RefillRequest, membership_server, peer_server::Peer},
+    grpc::{
+        DrainRequest, Empty, NodeRef, Parcel, RefillRequest, ReplicasRequest, membership_server, peer_server::Peer,
+    },
 };
 use serde::de::DeserializeOwned;
 use tonic::{Request, Response, Result, Streaming};
@@ -89,6 +91,12 @@ impl membership_server::Membership for Service {
     async fn forget(&self, request: Request<NodeRef>) -> Result<Response<Empty>> {
         let (membership, NodeRef { id }) = self.open_as_member(request)?;
         membership.forget(id.parse()?).await?;
+        Ok(Empty {}.into())
+    }
+
+    async fn set_replicas(&self, request: Request<ReplicasRequest>) -> Result<Response<Empty>> {
+        let (membership, ReplicasRequest { replicas, force }) = self.open_as_member(request)?;
+        membership.set_replicas(replicas, force).await?;
         Ok(Empty {}.into())
     }
 

@@ -53,7 +53,7 @@ pub struct ClusterSettings {
     )]
     pub(super) etcd_password: Option<String>,
 
-    /// How many nodes hold each object, 1 to 3. The same on all nodes, and fixed when the cluster is made
+    /// How many nodes hold each object in a new cluster, 1 to 3. `headrace cluster set` changes it later
     #[arg(long, env = "HEADRACE_REPLICAS", value_name = "COUNT", default_value_t = 1,
           value_parser = clap::value_parser!(u8).range(1..=i64::from(MAX_REPLICAS)))]
     pub replicas: u8,

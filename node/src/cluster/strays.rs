@@ -6,23 +6,19 @@ use std::{
 };
 
 use futures::future::try_join_all;
-use headrace_proto::{
-    Error, Partition, Result,
-    grpc::peer_client::PeerClient,
-    placement::{Map, MemberState},
-};
+use headrace_proto::{Error, Result, grpc::peer_client::PeerClient, locator::HandOver, placement::Map};
 use headrace_store::Store;
 use tokio::time::timeout;
 
 use super::{
     disk::among,
-    holdings::{Cursor, Holdings, RETRY_PAUSE, report},
+    holdings::{Cursor, Holdings, pause_after, report},
     links::parcel,
     membership::Membership,
 };
 use crate::node::blocking;
 
-/// Clients get this long to learn a new map, before data leaves the place where the old one has it.
+/// Clients get this long to learn a new map before data moves, which spares them a retry.
 const CLIENT_LAG: Duration = Duration::from_secs(1);
 /// A client that cannot reach an owner leaves data on a stand-in without any change of the map.
 const SHORTEST_REST: Duration = Duration::from_secs(10);
@@ -45,22 +41,22 @@ impl Membership {
                     self.progress.send_modify(|progress| progress.strays_gone_in = if is_all { map.epoch } else { 0 });
                     (started.elapsed() * REST_FACTOR).clamp(SHORTEST_REST, LONGEST_REST)
                 }
-                Err(_) => RETRY_PAUSE,
+                Err(error) => pause_after(&error),
             };
             let _ = timeout(pause, maps.changed()).await;
         }
     }
 
-    /// Returns whether nothing had to be left. While a partition lacks an owner, a stray may be the copy that it lacks.
+    /// Returns whether nothing had to be left.
     async fn hand_over_all(&self, map: &Map) -> Result<bool> {
-        let is_whole = |partition| {
-            let placement = map.placement(partition);
-            let is_at_home = |home: &u16| placement.owner(Some(*home)).is_some_and(|owner| owner.complete);
-            placement.homes.iter().all(|home| is_at_home(home) && map.member(*home).state != MemberState::Absent)
-        };
-        let in_use = blocking(&self.store, Store::partitions_in_use).await?;
-        let held = in_use.into_iter().filter(|&partition| self.is_stranger(map, partition));
-        let (leaving, staying): (Vec<_>, Vec<_>) = held.partition(|&partition| is_whole(partition));
+        let (mut leaving, mut is_all, me) = (Vec::new(), true, map.index_of(self.id));
+        for partition in blocking(&self.store, Store::partitions_in_use).await? {
+            match map.hand_over(partition, me) {
+                HandOver::Keep => {}
+                HandOver::Wait => is_all = false,
+                HandOver::To(_) => leaving.push(partition),
+            }
+        }
         // Most changes of the map leave most nodes nothing to hand over, and those do not read their index.
         let mut next = (!leaving.is_empty()).then_some(Cursor::START);
         let is_leaving = among(leaving);
@@ -69,23 +65,17 @@ impl Membership {
             (page, next) = self.holdings(is_leaving.clone(), cursor).await?;
             self.offer(map, &page).await?;
             let current = self.map();
-            page.retain(|partition| self.is_stranger(&current, partition));
+            let me = current.index_of(self.id);
+            page.retain(|partition| current.hand_over(partition, me) != HandOver::Keep);
             // Only what was offered, since clients may be leaving more here all the while.
             try_join_all(page.chunks.iter().map(|chunk| self.store.remove_chunk(chunk.id.id()))).await?;
             let heads = page.heads.iter().map(|(_, at, head)| self.store.detach_head(at.bucket, &at.key, head.version));
             try_join_all(heads).await?;
         }
-        if staying.is_empty() {
+        if is_all {
             self.mark_if_drained(map).await?;
         }
-        Ok(staying.is_empty())
-    }
-
-    /// Whether this node neither owns the partition nor is to get it back.
-    fn is_stranger(&self, map: &Map, partition: Partition) -> bool {
-        let placement = map.placement(partition);
-        let mut members = placement.owners.iter().map(|owner| owner.member).chain(placement.homes.iter().copied());
-        members.all(|member| map.member(member).id != self.id)
+        Ok(is_all)
     }
 
     /// Returns once the homes of everything on the page have it.

@@ -34,7 +34,7 @@ impl Throttle {
         self.passed_bytes.load(Relaxed)
     }
 
-    pub async fn pass(&self, len: u32, fetch: impl Future<Output = Result<()>>) -> Result<()> {
+    pub async fn pass<T>(&self, len: u32, fetch: impl Future<Output = Result<T>>) -> Result<T> {
         let _room = self.in_flight.acquire_many(len.min(BYTES_IN_FLIGHT as u32)).await;
         let turn = {
             let mut free_at = self.free_at.lock();
@@ -43,6 +43,6 @@ impl Throttle {
             turn
         };
         sleep_until(turn).await;
-        fetch.await.inspect(|()| _ = self.passed_bytes.fetch_add(len.into(), Relaxed))
+        fetch.await.inspect(|_| _ = self.passed_bytes.fetch_add(len.into(), Relaxed))
     }
 }

@@ -31,7 +31,7 @@ impl Admin for Service {
     async fn create_bucket(&self, request: Request<BucketInfo>) -> Result<Response<BucketInfo>> {
         let (caller, mut bucket) = self.open(request)?;
         caller.require(&self.0.cluster.catalog(), &bucket.name, Right::Admin)?;
-        if bucket.origin.is_some() {
+        if bucket.policy().has_origin() {
             // The bucket opens to its readers whatever the nodes' credentials and network reach.
             caller.require(&self.0.cluster.catalog(), EVERY_BUCKET, Right::Admin)?;
             self.0.origins.admit(&mut bucket).await?;
@@ -114,14 +114,14 @@ impl Admin for Service {
             return Err(Error::invalid(format!("{path:?} is relative; give the drive's full path on the node")).into());
         }
         let id = blocking(&self.0.store, move |store| store.add_drive(path.as_ref())).await?;
-        self.0.cluster.drives_changed();
+        self.0.cluster.drives_changed(&self.0.peers);
         Ok(DriveRef { id: id.to_string() }.into())
     }
 
     async fn remove_drive(&self, request: Request<DriveRef>) -> Result<Response<Empty>> {
         let id = self.open_as_admin(request)?.id.parse()?;
         blocking(&self.0.store, move |store| store.remove_drive(id)).await?;
-        self.0.cluster.drives_changed();
+        self.0.cluster.drives_changed(&self.0.peers);
         Ok(Empty {}.into())
     }
 }

@@ -52,6 +52,7 @@ impl Cache for Service {
 
     async fn watch_map(&self, request: Request<WatchMapRequest>) -> Result<Response<Self::WatchMapStream>> {
         let (_, known) = self.open(request)?;
+        check_protocol(known.protocol_version.max(1))?;
         let node = self.0.clone();
         let maps = WatchStream::new(node.cluster.watch_map())
             .filter(move |map| std::future::ready(map.epoch > known.epoch || map.cluster.to_string() != known.cluster))
@@ -68,7 +69,7 @@ impl Cache for Service {
     }
 
     async fn lookup(&self, request: Request<LookupRequest>) -> Result<Response<LookupReply>> {
-        let (caller, LookupRequest { bucket, keys }) = self.open(request)?;
+        let (caller, LookupRequest { epoch, bucket, keys }) = self.open(request)?;
         if keys.len() > MAX_LOOKUP_KEYS {
             return Err(
                 Error::invalid(format!("a lookup names {} keys; send at most {MAX_LOOKUP_KEYS}", keys.len())).into()
@@ -77,7 +78,7 @@ impl Cache for Service {
         let bucket = &self.0.allow(&caller, BucketId(bucket), Right::Read).await?;
         let heads = keys.iter().map(|key| async move {
             check_key(key)?;
-            self.0.head(bucket, key).await
+            self.0.head_for_client(bucket, key, epoch).await
         });
         let heads = join_all(heads).await;
         counts::lookups(bucket.bucket_id(), heads.iter().flatten().map(Option::is_some));
@@ -93,6 +94,7 @@ impl Cache for Service {
     async fn release(&self, request: Request<ReleaseRequest>) -> Result<Response<ReleaseReply>> {
         let (caller, request) = self.open(request)?;
         let bucket = self.0.allow(&caller, BucketId(request.bucket), Right::Write).await?;
+        self.0.cluster.check_client_map(request.epoch)?;
         Ok(self.0.release(&bucket, request).await?.into())
     }
 }

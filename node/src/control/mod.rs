@@ -51,6 +51,7 @@ impl Service {
     /// Every method starts here, with the caller that `connection` has identified.
     pub fn open<T>(&self, mut request: Request<T>) -> Result<(Caller, T), Status> {
         let caller = request.extensions_mut().remove().ok_or_else(|| Status::internal("the call has no caller"))?;
+        self.0.check_is_current(&caller)?;
         Ok((caller, request.into_inner()))
     }
 }

@@ -20,7 +20,7 @@ impl Node {
     /// The head of a key, as fresh as the bucket asks.
     pub async fn head_from_origin(&self, bucket: &BucketInfo, key: &str) -> Result<Option<Head>> {
         let age_ms = |head: &Head| unix_ms().checked_sub(head.written_ms).unwrap_or(u64::MAX);
-        let is_fresh = |head: &Head| bucket.immutable || bucket.revalidate_ms.is_some_and(|limit| age_ms(head) < limit);
+        let is_fresh = |head: &Head| bucket.policy().trusts_head(age_ms(head));
         let head = match self.store.head(bucket.bucket_id(), key)?.filter(is_fresh) {
             Some(head) => Some(head),
             None => self.check_head(bucket, key).await?,
@@ -40,10 +40,10 @@ impl Node {
         let (source, owned_key, asked_ms) = (self.source(bucket).await?, key.to_owned(), unix_ms());
         let describe = self.on_tokio(async move { source.describe(&owned_key).await });
         let described = Span::step("origin check").run(describe).await?;
-        described.iter().try_for_each(|description| description.check(bucket.immutable))?;
+        described.iter().try_for_each(|description| description.check(bucket.policy()))?;
         let modified_ms = described.as_ref().map(|description| description.modified_ms);
         // Where every get checks, the time of this check would make an unchanged object look new each time.
-        let is_always_checked = !bucket.immutable && bucket.revalidate_ms.is_none();
+        let is_always_checked = !bucket.policy().trusts_head(0);
         let shown = |head: Head| Head {
             written_ms: modified_ms.filter(|_| is_always_checked).unwrap_or(head.written_ms),
             ..head
@@ -62,7 +62,7 @@ impl Node {
             (None, None) => return Ok(None),
             (Some(old), Some(new)) if old.version == new.version => {
                 let head = Head { written_ms: asked_ms, ..old };
-                if bucket.revalidate_ms.is_none() || old.written_ms == asked_ms {
+                if !bucket.policy().times_checks() || old.written_ms == asked_ms {
                     return Ok(Some(shown(head)));
                 }
                 (Change::Update(head), Some(head))
@@ -84,7 +84,7 @@ impl Node {
     /// whose head is elsewhere expire.
     pub async fn sweep_read_through(&self, patience: Duration, scans: &mut Scans) -> Result<()> {
         let buckets: Vec<_> =
-            self.cluster.catalog().buckets().filter(|bucket| bucket.origin.is_some()).cloned().collect();
+            self.cluster.catalog().buckets().filter(|bucket| bucket.policy().has_origin()).cloned().collect();
         for bucket in &buckets {
             let (id, mut after) = (bucket.bucket_id(), None);
             loop {

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use headrace_proto::{Error, Kind, Result, Version, check_size};
+use headrace_proto::{Error, Kind, Policy, Result, Version, check_size};
 use object_store::ObjectMeta;
 use tokio::sync::Semaphore;
 
@@ -62,9 +62,9 @@ impl Description {
         )
     }
 
-    pub fn check(&self, is_immutable: bool) -> Result<()> {
+    pub fn check(&self, policy: Policy) -> Result<()> {
         check_size(self.size)?;
-        if self.validator.is_none() && !is_immutable {
+        if self.validator.is_none() && policy.follows_changes() {
             let message = "the origin gives no strong ETag or version, so a change could not be noticed; \
                            if its objects never change, create the bucket with --immutable";
             return Err(Error::new(Kind::Origin, message));

@@ -1,14 +1,15 @@
 //! Every metric, read from the node's parts at the time of asking.
 
 use std::{
+    collections::BTreeSet,
     fmt::Display,
     sync::{OnceLock, atomic::Ordering::Relaxed},
 };
 
 use headrace_proto::{
-    Partition,
+    NodeId, Partition,
     grpc::{BucketInfo, NodeStatus},
-    placement::{Map, MemberState},
+    placement::{Map, Member, MemberState},
     unix_ms,
 };
 use headrace_store::{DriveState, DriveStats, IoStats, Stats};
@@ -26,7 +27,7 @@ pub fn collect(node: &Node, is_ready: bool) -> Vec<Family> {
     let counts = counts::total(|id| node.cluster.catalog().bucket(id).is_ok());
     let mut metrics = Metrics::default();
     metrics.node(node, &status, is_ready);
-    metrics.cluster(&node.cluster.map(), &status);
+    metrics.cluster(&node.cluster.map(), &node.cluster.unregistered(), &status);
     metrics.store(&stats);
     metrics.drives(&stats.drives);
     metrics.buckets(node, &counts);
@@ -64,7 +65,7 @@ impl Metrics {
         self.one("origin_fetched_bytes_total", "Bytes fetched from origins.", node.origins.fetched_bytes.load(Relaxed));
     }
 
-    fn cluster(&mut self, map: &Map, status: &NodeStatus) {
+    fn cluster(&mut self, map: &Map, unregistered: &BTreeSet<NodeId>, status: &NodeStatus) {
         let member = status.member.as_ref();
         let is_fenced = member.is_some_and(|member| member.fenced);
         self.flag("fenced", "Whether it cannot confirm its map, and so serves no mutable keys.", Some(is_fenced));
@@ -73,13 +74,15 @@ impl Metrics {
         self.one("map_epoch", "The epoch of its map.", map.epoch);
 
         let states = [(MemberState::Up, "up"), (MemberState::Draining, "draining"), (MemberState::Absent, "absent")];
-        let count = |state| map.members.iter().filter(|member| member.state == state).count() as f64;
+        let state_of =
+            |member: &Member| if unregistered.contains(&member.id) { MemberState::Absent } else { member.state };
+        let count = |state| map.members.iter().filter(|member| state_of(member) == state).count() as f64;
         self.add("members", "Nodes in its map.", states.map(|(state, name)| (labels([("state", name)]), count(state))));
 
         let mut partitions = [("whole", 0), ("degraded", 0), ("unavailable", 0)];
         for placement in &map.placements {
             let serving = placement.owners.iter().filter(|owner| owner.complete);
-            let copies = serving.filter(|owner| map.member(owner.member).state != MemberState::Absent).count();
+            let copies = serving.filter(|owner| state_of(map.member(owner.member)) != MemberState::Absent).count();
             let state = if copies == 0 { 2 } else { usize::from(copies < map.replicas.into()) };
             partitions[state].1 += Partition::COUNT / map.placements.len();
         }

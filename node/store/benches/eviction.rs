@@ -81,7 +81,7 @@ fn measure(name: &str, gets: Vec<Get>, size: usize, when_full: WhenFull, reads_b
     let counted = gets.iter().filter(|get| get.counts).count() as f64;
     let lru = lru_hits(&gets, CAPACITY / size);
     let rig = Rig::started(&[CAPACITY]);
-    rig.store().set_buckets(&[BucketPolicy { id: BUCKET, quota_bytes: None, when_full }]);
+    rig.store().set_buckets(&[BucketPolicy { id: BUCKET, share: None, quota_bytes: None, when_full }]);
     let hits = rig.run(async move |client| {
         let (mut hits, mut rest) = (0, &gets[..]);
         while !rest.is_empty() {

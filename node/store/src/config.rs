@@ -13,7 +13,7 @@ pub struct Config {
     pub drives: Drives,
     /// Taken only if neither the data folder nor any drive has an identity yet.
     pub identity: Identity,
-    /// The cluster's number of replicas, which decides whether a head outlives a lost chunk.
+    /// Decides whether a head outlives a lost chunk, until [`Store::set_replicas`](crate::Store::set_replicas).
     pub replicas: u8,
     /// How many threads will read and write, which sets how much each drive is given at a time.
     pub workers: usize,
@@ -40,10 +40,14 @@ pub struct Identity {
     pub node: NodeId,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct BucketPolicy {
     pub id: BucketId,
+    /// The most live bytes, in the whole cluster.
     pub quota_bytes: Option<u64>,
+    /// This node's part of the cluster, from 0 to 1. With one, the store waits for [limits](crate::Store::set_limits)
+    /// before it evicts for a quota.
+    pub share: Option<f64>,
     pub when_full: WhenFull,
 }
 

@@ -24,6 +24,11 @@ struct Tally {
 }
 
 impl Store {
+    /// Whether a client may pin an empty object. Any other's pin is checked with its chunks.
+    pub fn check_room_for_empty_pin(&self, bucket: BucketId) -> impl Future<Output = Result<()>> + Send + use<> {
+        self.shared().index.commit(move |batch| batch.check_pin_room(bucket, EMPTY_OBJECT_BYTES))
+    }
+
     /// Whether a client may add an empty object. [`write_head`](Self::write_head) does not ask, because a replica must
     /// take every head.
     pub fn check_room_for_empty_object(&self, bucket: BucketId) -> Result<()> {

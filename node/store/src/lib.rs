@@ -8,6 +8,7 @@
 mod admin;
 mod blocks;
 mod config;
+mod contents;
 mod drive;
 mod empties;
 mod error;
@@ -17,6 +18,7 @@ mod index;
 mod open;
 mod pack;
 mod purge;
+mod quotas;
 mod read;
 mod reclaim;
 mod record;
@@ -30,7 +32,8 @@ mod write;
 
 pub use blocks::{BlockSums, Blocks, Tier};
 pub use config::{BucketPolicy, Config, Drives, Faults, Identity, Io, WhenFull};
-pub use index::{Change, ChunkState, HeadWrite};
+pub use index::{Change, ChunkState, HeadWrite, Retention};
+pub use quotas::{Limit, QuotaUsage};
 pub use record::OwnedChunkId;
 pub use scan::{ChunkPage, Holding, Listed, LocalChunk, Position, StoredHead};
 pub use stats::{BucketUsage, DriveState, DriveStats, IoStats, Stats};

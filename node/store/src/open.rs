@@ -80,7 +80,7 @@ impl Store {
         for SegmentRecord { sequence, bucket, drive, units } in stored_segments {
             let (drive, _) =
                 drives.iter().find(|(it, _)| it.id == drive).ok_or_else(|| unusable(&"a drive is unknown"))?;
-            let segment = Segment::new(sequence, bucket, Stream::Fresh, drive.clone(), units);
+            let segment = Segment::new(sequence, (bucket, space.contents(bucket)), Stream::Fresh, drive.clone(), units);
             segments.insert(segment.id(), segment);
         }
         index.load(&segments).map_err(|cause| unusable(&cause))?;

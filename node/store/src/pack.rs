@@ -6,13 +6,13 @@ use std::time::Instant;
 
 use hashbrown::HashMap;
 use headrace_fabric::{Buffer, Pool};
-use headrace_proto::{BucketId, Kind};
+use headrace_proto::Kind;
 use parking_lot::Mutex;
 
 use crate::drive::load::SLOW_WRITE;
 use crate::record::PAGE_BYTES;
 use crate::store::Shared;
-use crate::write::Pending;
+use crate::write::{LaneId, Pending};
 
 /// Room for the records of one write, between the page that they continue and the page that they end in.
 const MAX_PACK_BYTES: usize = (512 << 10) - 2 * PAGE_BYTES;
@@ -23,7 +23,7 @@ pub struct Packer {
     /// Apart from the transfer pool, which the waiting chunks may have emptied.
     pool: Pool,
     /// The transfer pool bounds these, since each chunk holds a lease.
-    lanes: Mutex<HashMap<BucketId, Lane>>,
+    lanes: Mutex<HashMap<LaneId, Lane>>,
 }
 
 #[derive(Default)]
@@ -40,9 +40,9 @@ impl Packer {
     }
 
     /// The next pack. An empty one retires the flusher.
-    fn take(&self, bucket: BucketId, flusher: usize) -> Vec<(Pending, Buffer)> {
+    fn take(&self, id: LaneId, flusher: usize) -> Vec<(Pending, Buffer)> {
         let mut lanes = self.lanes.lock();
-        let lane = lanes.get_mut(&bucket).expect("a lane outlives its flushers");
+        let lane = lanes.get_mut(&id).expect("a lane outlives its flushers");
         let (mut pack, mut bytes) = (Vec::new(), 0);
         while let Some(next) = lane.waiting.pop_front_if(|(_, record)| bytes + record.len() <= MAX_PACK_BYTES) {
             bytes += next.1.len();
@@ -51,7 +51,7 @@ impl Packer {
         lane.waiting_bytes -= bytes;
         lane.flushers[flusher] = (!pack.is_empty()).then(Instant::now);
         if lane.flushers.iter().all(Option::is_none) {
-            lanes.remove(&bucket);
+            lanes.remove(&id);
         }
         pack
     }
@@ -59,9 +59,9 @@ impl Packer {
 
 impl Shared {
     pub fn pack(self: &Arc<Self>, pending: Pending, record: Buffer) {
-        let bucket = pending.id.bucket;
+        let id = pending.lane();
         let mut lanes = self.packer.lanes.lock();
-        let lane = lanes.entry(bucket).or_default();
+        let lane = lanes.entry(id).or_default();
         lane.waiting_bytes += record.len();
         lane.waiting.push_back((pending, record));
         let moving = lane.flushers.iter().flatten().filter(|since| since.elapsed() < SLOW_WRITE).count();
@@ -70,13 +70,13 @@ impl Shared {
         {
             lane.flushers[flusher] = Some(Instant::now());
             // It starts after the tasks that are ready, so a batch of puts lands in one pack.
-            headrace_ring::spawn(self.clone().flush(bucket, flusher)).detach();
+            headrace_ring::spawn(self.clone().flush(id, flusher)).detach();
         }
     }
 
-    async fn flush(self: Arc<Self>, bucket: BucketId, flusher: usize) {
+    async fn flush(self: Arc<Self>, id: LaneId, flusher: usize) {
         loop {
-            let mut packs = vec![self.packer.take(bucket, flusher)];
+            let mut packs = vec![self.packer.take(id, flusher)];
             if packs[0].is_empty() {
                 return;
             }
@@ -89,7 +89,7 @@ impl Shared {
                         at += record.len();
                     }
                 };
-                let written = self.append(bucket, bytes, true, buffer, fill).await.1;
+                let written = self.append(id, bytes, true, buffer, fill).await.1;
                 match written {
                     // Some of them may still fit.
                     Err(error) if error.kind() == Kind::Full && pack.len() > 1 => {

@@ -29,6 +29,8 @@ pub struct LocalChunk {
     pub id: OwnedChunkId,
     pub len: usize,
     pub written_ms: u64,
+    /// 0 for never, or if this node has not been told.
+    pub expires_ms: u64,
     pub state: ChunkState,
     /// Whether this node's head for the key has this version.
     pub has_head: bool,
@@ -127,6 +129,7 @@ impl Store {
                 id: id.into(),
                 len: entry.chunk_len(),
                 written_ms: entry.head.written_ms,
+                expires_ms: entry.head.expires_ms,
                 state: entry.state,
                 has_head: head().is_some_and(|entry| entry.head.version == id.version),
             }));

@@ -5,7 +5,7 @@
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use futures::executor::block_on;
 use headrace_fabric::Buffer;
@@ -15,8 +15,9 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::Io;
+use crate::contents::Contents;
 use crate::drive::{Drive, Extent, Via};
-use crate::{ChunkState, Io};
 
 /// The low bits of a segment's sequence number. Never zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -51,7 +52,13 @@ pub struct Segment {
 }
 
 impl Segment {
-    pub fn new(sequence: u64, bucket: BucketId, stream: Stream, drive: Arc<Drive>, units: Vec<u32>) -> Arc<Self> {
+    pub fn new(
+        sequence: u64,
+        (bucket, bucket_contents): (BucketId, Arc<Contents>),
+        stream: Stream,
+        drive: Arc<Drive>,
+        units: Vec<u32>,
+    ) -> Arc<Self> {
         // A stored segment reached into its last unit, even if the records there have gone.
         let end = units.len().saturating_sub(1) * drive.unit_bytes();
         Arc::new(Self {
@@ -64,7 +71,7 @@ impl Segment {
             end: end.into(),
             writers: Gate::new(),
             readers: Gate::new(),
-            contents: Contents::default(),
+            contents: Contents::within(bucket_contents),
         })
     }
 
@@ -142,57 +149,13 @@ pub struct Unindexed(Arc<Segment>, usize);
 
 impl Unindexed {
     pub fn new(segment: Arc<Segment>, footprint: usize) -> Self {
-        segment.contents.count_live(1, footprint, 0);
+        segment.contents.count_unindexed(footprint as i64);
         Self(segment, footprint)
     }
 }
 
 impl Drop for Unindexed {
     fn drop(&mut self) {
-        self.0.contents.count_live(-1, self.1, 0);
-    }
-}
-
-/// What the index still has in a segment.
-#[derive(Default)]
-pub struct Contents {
-    chunks: AtomicI64,
-    live_bytes: AtomicI64,
-    pinned_bytes: AtomicI64,
-    /// Live chunks that never expire.
-    lasting: AtomicI64,
-    last_expiry_ms: AtomicU64,
-}
-
-impl Contents {
-    /// Counts a chunk in (`sign` 1) or out (-1).
-    pub fn count(&self, sign: i64, footprint: usize, state: ChunkState, expires_ms: u64) {
-        self.chunks.fetch_add(sign, Relaxed);
-        if state != ChunkState::Dead {
-            self.count_live(sign, footprint, expires_ms);
-        }
-        if state == ChunkState::Pinned {
-            self.pinned_bytes.fetch_add(sign * footprint as i64, Relaxed);
-        }
-    }
-
-    fn count_live(&self, sign: i64, footprint: usize, expires_ms: u64) {
-        self.live_bytes.fetch_add(sign * footprint as i64, Relaxed);
-        self.lasting.fetch_add(sign * i64::from(expires_ms == 0), Relaxed);
-        self.last_expiry_ms.fetch_max(expires_ms, Relaxed);
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.chunks.load(Relaxed) == 0
-    }
-
-    /// Expired chunks count until all of the segment's have expired.
-    pub fn live_bytes(&self, now_ms: u64) -> usize {
-        let expired = self.lasting.load(Relaxed) == 0 && self.last_expiry_ms.load(Relaxed) <= now_ms;
-        if expired { 0 } else { self.live_bytes.load(Relaxed) as usize }
-    }
-
-    pub fn pinned_bytes(&self) -> usize {
-        self.pinned_bytes.load(Relaxed) as usize
+        self.0.contents.count_unindexed(-(self.1 as i64));
     }
 }

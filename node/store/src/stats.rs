@@ -28,9 +28,11 @@ pub struct BucketUsage {
     pub objects: u64,
     /// Payload of the chunks on this node that are not dead.
     pub bytes: u64,
-    /// Drive space of pinned chunks, and what pinned empty objects count as.
+    /// Their drive space, without those that have expired. A quota limits this.
+    pub live_bytes: u64,
+    /// Drive space of pinned chunks that have not expired, and what pinned empty objects count as.
     pub pinned_bytes: u64,
-    /// Drive space, with what dead and replaced chunks still take. The quota limits this.
+    /// Drive space, with what dead and replaced chunks still take.
     pub drive_bytes: u64,
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 
 use headrace_fabric::Pool;
@@ -16,7 +17,7 @@ use crate::pack::Packer;
 use crate::space::Space;
 use crate::stats::Counters;
 use crate::tier::Tier;
-use crate::{BucketPolicy, BucketUsage, ChunkState, HeadWrite, Identity, OwnedChunkId, Stats, error};
+use crate::{BucketPolicy, BucketUsage, ChunkState, HeadWrite, Identity, OwnedChunkId, Retention, Stats, error};
 
 /// One node's storage. Dropping the last clone closes it.
 ///
@@ -100,6 +101,28 @@ impl Store {
         self.shared().index.commit(move |batch| batch.set_chunk_state(id.id(), state))
     }
 
+    /// Gives a chunk the pin and expiry that it has elsewhere, whatever the limits on pins. Resolves to whether it is here.
+    pub fn retain_chunk(&self, id: ChunkId, retention: Retention) -> impl Future<Output = Result<bool>> + Send + use<> {
+        let id = OwnedChunkId::from(id);
+        self.shared().index.apply(move |batch| batch.retain_chunk(id.id(), retention))
+    }
+
+    /// Marks a chunk dead unless this node has its head.
+    pub fn retire_if_headless(&self, id: ChunkId) -> impl Future<Output = Result<()>> + Send + use<> {
+        let id = OwnedChunkId::from(id);
+        self.shared().index.apply(move |batch| batch.retire_if_headless(id.id()))
+    }
+
+    /// Makes a chunk of an unfinished put live. Returns whether it is here, and is not about to be evicted.
+    pub async fn keep_chunk(&self, id: ChunkId<'_>) -> Result<bool> {
+        let Shared { index, space, .. } = &**self.shared();
+        let place = index.chunk(index.tagger.tags(id), |_| false).and_then(|entry| entry.place);
+        if let Some(segment) = place.and_then(|place| space.segment(place.segment)) {
+            space.wait_for_headroom(&segment).await;
+        }
+        self.set_chunk_state(id, ChunkState::Live).await
+    }
+
     /// Removes a chunk that another node now holds, and leaves its head. Resolves to whether it was here.
     pub fn remove_chunk(&self, id: ChunkId) -> impl Future<Output = Result<bool>> + Send + use<> {
         let id = OwnedChunkId::from(id);
@@ -146,6 +169,10 @@ impl Store {
         self.shared().index.wake_trimmer();
     }
 
+    pub fn set_replicas(&self, replicas: u8) {
+        self.shared().index.replicas.store(replicas, Relaxed);
+    }
+
     /// The live chunks of objects larger than one chunk that this node evicts or loses. Only the first call gets it.
     pub fn lost_chunks(&self) -> Option<mpsc::Receiver<OwnedChunkId>> {
         self.shared().index.lost.lock().take()
@@ -158,9 +185,15 @@ impl Store {
 
     /// Every bucket that has anything on this node.
     pub fn usage(&self) -> HashMap<BucketId, BucketUsage> {
-        let mut usage: HashMap<_, _> = self.shared().index.ledger.lock().usage.clone().into_iter().collect();
-        for (bucket, bytes) in self.shared().space.used_bytes() {
-            usage.entry(bucket).or_default().drive_bytes = bytes;
+        let ledger = self.shared().index.ledger.lock();
+        let mut usage: HashMap<_, _> = ledger.usage.clone().into_iter().collect();
+        for (bucket, bytes) in self.shared().space.expired_pins(unix_ms()) {
+            usage.entry(bucket).or_default().pinned_bytes -= bytes;
+        }
+        drop(ledger);
+        for (bucket, drive_bytes, live_bytes) in self.shared().space.used_bytes(unix_ms()) {
+            let usage = usage.entry(bucket).or_default();
+            (usage.drive_bytes, usage.live_bytes) = (drive_bytes, live_bytes);
         }
         usage.retain(|_, usage| *usage != BucketUsage::default());
         usage

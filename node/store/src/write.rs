@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use headrace_fabric::Buffer;
 use headrace_proto::checksum::sums_len;
-use headrace_proto::{CHUNK_BYTES, ChunkId, Error, MAX_CHUNKS, Result, check_key, unix_ms};
+use headrace_proto::{BucketId, CHUNK_BYTES, ChunkId, Error, MAX_CHUNKS, Result, check_key, unix_ms};
 use tokio::sync::oneshot;
 
 use crate::drive::{ERRORS_TO_FAIL, Via};
@@ -27,9 +27,30 @@ pub struct Pending {
     pub id: OwnedChunkId,
     pub len: usize,
     pub head_follows: bool,
+    pub is_moving: bool,
     pub reply: oneshot::Sender<Result<()>>,
     /// Who wants the memory back once the drive has finished with it.
     pub lender: Option<oneshot::Sender<Buffer>>,
+}
+
+/// Only chunks with the same one share a write.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct LaneId {
+    bucket: BucketId,
+    is_moving: bool,
+}
+
+impl Pending {
+    pub fn lane(&self) -> LaneId {
+        LaneId { bucket: self.id.bucket, is_moving: self.is_moving }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Chunk,
+    ChunkBeforeHead,
+    Move,
 }
 
 impl Store {
@@ -48,14 +69,24 @@ impl Store {
     /// With `head_follows`, a first chunk is readable at once but survives a crash only after the `write_head` of
     /// its version.
     pub async fn write(&self, id: ChunkId<'_>, sums: &[u8], incoming: Incoming, head_follows: bool) -> Result<()> {
-        self.write_lent(id, sums, incoming, head_follows, None).await
+        let purpose = if head_follows { Purpose::ChunkBeforeHead } else { Purpose::Chunk };
+        self.write_lent(id, sums, incoming, purpose, None).await
     }
 
     /// [`Self::reserve`] and [`Self::write`] for a chunk that is in other memory already.
     pub async fn write_copy(&self, id: ChunkId<'_>, sums: &[u8], bytes: &[u8]) -> Result<()> {
+        self.write_bytes(id, sums, bytes, Purpose::Chunk).await
+    }
+
+    /// [`Self::write_copy`] for a chunk that comes with its partition, and so takes no more of the cluster's quota.
+    pub async fn write_moved(&self, id: ChunkId<'_>, sums: &[u8], bytes: &[u8]) -> Result<()> {
+        self.write_bytes(id, sums, bytes, Purpose::Move).await
+    }
+
+    async fn write_bytes(&self, id: ChunkId<'_>, sums: &[u8], bytes: &[u8], purpose: Purpose) -> Result<()> {
         let mut incoming = self.reserve(id, bytes.len()).await?;
         incoming.buffer[incoming.payload.clone()].copy_from_slice(bytes);
-        self.write(id, sums, incoming, false).await
+        self.write_lent(id, sums, incoming, purpose, None).await
     }
 
     /// [`Self::write`] for a caller who serves the payload too, even if there is no room to store it. The memory
@@ -67,7 +98,7 @@ impl Store {
         incoming: Incoming,
     ) -> (Option<Buffer>, Result<()>) {
         let (lender, returned) = oneshot::channel();
-        let result = self.write_lent(id, sums, incoming, false, Some(lender)).await;
+        let result = self.write_lent(id, sums, incoming, Purpose::Chunk, Some(lender)).await;
         (returned.await.ok(), result)
     }
 
@@ -76,7 +107,7 @@ impl Store {
         id: ChunkId<'_>,
         sums: &[u8],
         incoming: Incoming,
-        head_follows: bool,
+        purpose: Purpose,
         lender: Option<oneshot::Sender<Buffer>>,
     ) -> Result<()> {
         let shared = self.shared();
@@ -96,15 +127,16 @@ impl Store {
         }
         record::finish(&mut buffer, len, sums, id);
         let (reply, answer) = oneshot::channel();
-        let pending = Pending { id: id.into(), len, head_follows: head_follows && present.is_none(), reply, lender };
+        let (head_follows, is_moving) =
+            (purpose == Purpose::ChunkBeforeHead && present.is_none(), purpose == Purpose::Move);
+        let pending = Pending { id: id.into(), len, head_follows, is_moving, reply, lender };
         if record::is_packed(len) {
             shared.pack(pending, buffer);
         } else {
             // On its own, because the segment must not be reused before the drive has finished with it.
             let shared = shared.clone();
             headrace_ring::spawn(async move {
-                let (bucket, bytes) = (pending.id.bucket, buffer.len());
-                let (buffer, written) = shared.append(bucket, bytes, false, buffer, |_, _| ()).await;
+                let (buffer, written) = shared.append(pending.lane(), buffer.len(), false, buffer, |_, _| ()).await;
                 shared.enter(written, vec![(pending, buffer)]);
             })
             .detach();
@@ -118,7 +150,7 @@ impl Shared {
     /// buffer, at the position that it is given.
     pub async fn append(
         &self,
-        bucket: headrace_proto::BucketId,
+        LaneId { bucket, is_moving }: LaneId,
         bytes: usize,
         packed: bool,
         mut buffer: Buffer,
@@ -126,7 +158,8 @@ impl Shared {
     ) -> (Buffer, Result<Placement>) {
         let (mut avoid, mut attempts) = (None, 0);
         loop {
-            let request = Request { bucket, bytes, packed, stream: Stream::Fresh, source: Source::Writer { avoid } };
+            let request =
+                Request { bucket, bytes, packed, stream: Stream::Fresh, source: Source::Writer { avoid, is_moving } };
             let placement = match self.space.place(request, || self.index.check()).await {
                 Ok(placement) => placement,
                 Err(error) => return (buffer, Err(error)),

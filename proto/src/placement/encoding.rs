@@ -47,8 +47,9 @@ impl Map {
 
     fn validate_placement(&self, placement: &Placement) -> Result<(), InvalidMap> {
         let Placement { owners, homes, term } = placement;
-        let replicas = usize::from(self.replicas);
-        require(owners.len() <= 2 * replicas && homes.len() <= replicas, "a partition has too many owners")?;
+        // The owners may still be those from before the replicas were lowered.
+        let fits = owners.len() <= 2 * usize::from(MAX_REPLICAS) && homes.len() <= self.replicas.into();
+        require(fits, "a partition has too many owners")?;
         require(owners.first().is_some_and(|first| first.complete), "a partition has no complete first owner")?;
         require(
             self.are_distinct_members(owners.iter().map(|owner| owner.member))

@@ -12,10 +12,6 @@ use crate::{ClusterId, NodeId, Partition};
 
 /// The most replicas that a cluster keeps.
 pub const MAX_REPLICAS: u8 = 3;
-/// How many of [`Map::stand_ins`] may hold what an unreachable owner should have.
-pub const STAND_INS: usize = 2;
-/// How far along the hash order a chunk is sought. Its writer passed over the nodes that were not up at the time.
-const PAST_STAND_INS: usize = 8;
 
 /// One version of a cluster's membership and placement.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -127,48 +123,6 @@ impl Map {
     /// Where a node is listed with this data folder.
     pub fn index_of_incarnation(&self, node: NodeId, incarnation: u64) -> Option<u16> {
         self.index_of(node).filter(|&index| self.member(index).incarnation == incarnation)
-    }
-
-    /// The members that are up and do not own a partition, in the order in which they stand in for an owner that
-    /// cannot be reached. Other nodes' coming and going leaves the order as it is. Each step hashes every member once.
-    pub fn stand_ins(&self, partition: Partition) -> impl Iterator<Item = u16> + '_ {
-        self.non_owners(partition).filter(|&index| self.member(index).state == MemberState::Up)
-    }
-
-    /// The members that may hold a chunk from when they stood in, whatever their state is now.
-    pub fn past_stand_ins(&self, partition: Partition) -> impl Iterator<Item = u16> + '_ {
-        let (mut rank, mut up) = (0, 0);
-        // However many are away, those that stand in now are among them.
-        self.non_owners(partition).take_while(move |&index| {
-            let is_near = rank < PAST_STAND_INS || up < STAND_INS;
-            rank += 1;
-            up += usize::from(self.member(index).state == MemberState::Up);
-            is_near
-        })
-    }
-
-    /// Whether a chunk that nobody else has may be with so many [past stand-ins](Self::past_stand_ins) that do not
-    /// answer. If they are fewer than the copies that its writer left, one of the others has evicted it.
-    pub fn may_hide_chunk(&self, silent: usize) -> bool {
-        silent >= self.replicas.into()
-    }
-
-    fn non_owners(&self, partition: Partition) -> impl Iterator<Item = u16> + '_ {
-        let owners = self.owners(partition);
-        let best_below = move |bound: Option<(u64, u16)>| {
-            (0u16..)
-                .zip(&self.members)
-                .filter(|(index, _)| owners.iter().all(|owner| owner.member != *index))
-                .map(|(index, member)| (affinity(partition, member.id), index))
-                .filter(|rank| bound.is_none_or(|bound| *rank < bound))
-                .max()
-        };
-        let mut last = None;
-        std::iter::from_fn(move || {
-            let rank = best_below(last)?;
-            last = Some(rank);
-            Some(rank.1)
-        })
     }
 }
 

@@ -72,7 +72,7 @@ fn the_hashes_of_placement_are_frozen() {
         [877, 877, 4105, 14141, 12261]
     );
     assert_eq!(affinity(Partition(9), NodeId(u128::MAX - 1)), 0xd3e7_fd46_d815_cc99);
-    assert_eq!(map_of(8).stand_ins(Partition(9)).collect::<Vec<_>>(), [1, 5, 7, 3, 2, 4, 6]);
+    assert_eq!(map_of(8).past_stand_ins(Partition(9)).collect::<Vec<_>>(), [1, 5, 7, 3, 2, 4, 6]);
 }
 
 #[test]
@@ -96,18 +96,18 @@ fn a_map_that_would_mislead_its_users_is_refused() {
 #[test]
 fn stand_ins_keep_their_order_when_a_node_goes() {
     let mut map = map_of(8);
-    let before: Vec<_> = map.stand_ins(Partition(9)).collect();
+    let before: Vec<_> = map.past_stand_ins(Partition(9)).collect();
     let mut sorted = before.clone();
     sorted.sort();
     assert_eq!(sorted, [1, 2, 3, 4, 5, 6, 7]);
     map.members[usize::from(before[0])].state = MemberState::Absent;
-    assert_eq!(map.stand_ins(Partition(9)).collect::<Vec<_>>(), before[1..]);
+    assert_eq!(map.stand_ins(Partition(9)).collect::<Vec<_>>(), before[1..3]);
 }
 
 #[test]
 fn past_stand_ins_keep_those_that_went_and_reach_those_that_stand_in_now() {
     let mut map = map_of(20);
-    let order: Vec<_> = map.stand_ins(Partition(9)).collect();
+    let order: Vec<_> = map.non_owners(Partition(9)).collect();
     for (gone, sought) in [(2, 8), (9, 11)] {
         for (&index, state) in order[..gone].iter().zip([MemberState::Absent, MemberState::Draining].iter().cycle()) {
             map.members[usize::from(index)].state = *state;

@@ -23,6 +23,10 @@ def states(client):
     return {report["address"]: report["state"] for report in client.status()}
 
 
+def objects_on(report):
+    return sum(usage["objects"] for usage in report["status"]["buckets"])
+
+
 def free_url():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -98,3 +102,33 @@ def test_nodes_are_drained_and_forgotten_and_etcd_is_refilled(tmp_path):
             client.refill_etcd()
             client.create_bucket("new")
             assert bucket.get_many(ITEMS) == list(ITEMS.values())
+
+
+def test_replicas_are_raised_while_the_cluster_serves(tmp_path):
+    url = free_url()
+    with running_etcd(url, tmp_path), running_node("256MiB", "--etcd", url) as first:
+        client = first.client()
+        bucket = client.bucket(first.new_bucket())
+        bucket.put_many(ITEMS)
+        with pytest.raises(headrace.FullError, match="add a node"):
+            client.set_replicas(2)
+        with pytest.raises(headrace.InvalidError, match="1 to 3"):
+            client.set_replicas(0)
+        with running_node("256MiB", "--etcd", url):
+            wait_until(lambda: list(states(client).values()) == ["up", "up"])
+            client.set_replicas(2)
+            wait_until(lambda: [objects_on(report) for report in client.status()] == [len(ITEMS)] * 2)
+            assert bucket.get_many(ITEMS) == list(ITEMS.values())
+
+
+def test_a_discarded_writer_gives_its_room_back(doomed_node):
+    client = doomed_node.client()
+    file = client.bucket(doomed_node.new_bucket()).open("key", "wb")
+
+    def used_bytes():
+        return sum(usage["used_bytes"] for usage in client.status()[0]["status"]["buckets"])
+
+    file.write(bytes(96 << 20))
+    wait_until(lambda: used_bytes() > 0)
+    file.discard()
+    wait_until(lambda: used_bytes() == 0)

@@ -14,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-use headrace_proto::{NodeId, Partition, placement::Map};
+use headrace_proto::{BucketId, NodeId, Partition, placement::Map};
 
 use self::{
     copying::{Copies, Scan},
@@ -22,10 +22,11 @@ use self::{
     ordering::Term,
 };
 use crate::{
-    HeadKey, Heads, Message, Outcome, Timing, Update, View,
+    HeadKey, Heads, Limit, Message, Outcome, Timing, Update, Usages, View,
     fence::Fence,
     message::{Body, Entry, Item, Question},
     planner::Planner,
+    quotas::Quotas,
     reach::Reach,
     rules::Rule,
     stream::{Position, Receiver, Sender},
@@ -67,6 +68,8 @@ pub enum Action {
     Fetch(NodeId),
     /// Store this map in etcd if that still holds the one before it. Best effort.
     Propose(Map),
+    /// Give these buckets these limits.
+    Limit(Vec<(BucketId, Limit)>),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -140,6 +143,7 @@ pub struct Engine {
     map: Arc<Map>,
     fence: Fence,
     planner: Planner,
+    quotas: Quotas,
     reach: Reach,
     owned: BTreeMap<Partition, Ownership>,
     /// The partitions that this node orders, or is handing over.
@@ -164,6 +168,7 @@ impl Engine {
             map: map.clone(),
             fence: Fence::new(timing, me.node, saved.cleared),
             planner: Planner::new(timing, me.node),
+            quotas: Quotas::new(timing, me.node, me.run),
             reach: Reach::default(),
             owned: BTreeMap::new(),
             terms: BTreeMap::new(),
@@ -263,6 +268,7 @@ impl Engine {
             Body::Answer(question) if question.run == self.me.run => self.fence.vote(from, knows, question.asked_at),
             Body::Answer(_) => {}
             Body::Copied(copied) => self.planner.note_copied(&self.map, from, copied),
+            Body::Quota(note) => self.quotas.inbox.push_back((from, note)),
             // It may hold heads of a bucket that is not known here yet, and it will be sent again.
             Body::Forward(_) if knows.catalog > self.fence.known.catalog => {}
             Body::Forward(message) => {
@@ -281,6 +287,11 @@ impl Engine {
                 }
             }
         }
+    }
+
+    /// A writer has reached a [`Limit`] that is not final.
+    pub fn want_quota(&mut self, now: Duration) {
+        self.quotas.want(now);
     }
 
     /// The next `count` [`DiskWrite`]s are durable and visible.
@@ -310,10 +321,13 @@ impl Engine {
     }
 
     /// Returns what to do because of the events so far.
-    pub fn poll(&mut self, now: Duration, heads: &impl Heads) -> Vec<Action> {
+    pub fn poll(&mut self, now: Duration, store: &(impl Heads + Usages)) -> Vec<Action> {
         while let Some((_, then)) = self.out.after_disk.pop_front_if(|(count, _)| *count <= self.disk_writes_synced) {
-            self.resume(now, then, heads);
+            self.resume(now, then, store);
         }
+        let quotas = self.quotas.poll(now, &self.map, store);
+        quotas.notes.into_iter().for_each(|(node, note)| self.send(node, Body::Quota(note)));
+        self.out.actions.extend((!quotas.limits.is_empty()).then_some(Action::Limit(quotas.limits)));
         self.request_copies(now);
         let Output { senders, actions, last_unique, .. } = &mut self.out;
         for (&peer, sender) in senders {

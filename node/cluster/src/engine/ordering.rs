@@ -344,7 +344,7 @@ mod tests {
 
     use headrace_proto::{
         BucketId, ClusterId, Head,
-        placement::{Member, MemberState, Owner},
+        placement::{Map, Member, MemberState, Owner},
     };
 
     use super::*;
@@ -354,6 +354,12 @@ mod tests {
     const NOW: Duration = Duration::ZERO;
 
     struct NoHeads;
+
+    impl crate::Usages for NoHeads {
+        fn usage(&self, _: &Map) -> Vec<crate::Usage> {
+            Vec::new()
+        }
+    }
 
     impl Heads for NoHeads {
         fn head(&self, _: &HeadKey) -> Option<Head> {

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::Candidate;
 
-type Homes = SmallVec<u16, 3>;
+pub(super) type Homes = SmallVec<u16, 3>;
 
 /// A move must shrink the gap between two members, which takes a gap of more than one. The rest absorbs rounding.
 const WORTHWHILE_GAP: f64 = 1.0 + 1e-6;
@@ -17,7 +17,7 @@ pub(super) fn balance(rows: &mut [Homes], members: &[Candidate], replicas: usize
     let mut table = Table::new(members, rows.len(), replicas);
     for row in rows.iter_mut() {
         for home in std::mem::take(row) {
-            if table.fits(row, home) {
+            if row.len() < table.width && table.fits(row, home) {
                 table.add(row, home);
             }
         }

@@ -12,7 +12,7 @@ use headrace_proto::{
     placement::{Map, Member, MemberState, Owner, Placement},
 };
 
-pub use self::room::check_drain;
+pub use self::room::{Stored, check_drain, check_replicas};
 use crate::rules::Rule;
 
 /// A refilled etcd starts this far ahead, past any map that only unreachable nodes have seen.
@@ -27,6 +27,8 @@ pub struct Facts {
     pub forgotten: BTreeSet<NodeId>,
     /// Newcomers that have finished copying a partition, each with the epoch at which it gained it.
     pub copied: BTreeSet<(Partition, NodeId, u64)>,
+    /// In place of the current map's.
+    pub replicas: Option<u8>,
 }
 
 impl Facts {
@@ -37,7 +39,7 @@ impl Facts {
             let newcomers = placement.owners.iter().filter(|owner| !owner.complete);
             copied.extend(newcomers.map(|owner| (partition, map.member(owner.member).id, owner.since)));
         }
-        Self { members, forgotten: BTreeSet::new(), copied }
+        Self { members, copied, ..Self::default() }
     }
 }
 
@@ -63,7 +65,8 @@ pub fn voters(map: &Map) -> impl Iterator<Item = NodeId> + '_ {
 /// One step from `map` towards a balanced one; `None` if nothing would change. `map` must be settled.
 pub fn next_map(map: &Map, facts: &Facts) -> Option<Map> {
     let next = successor(map, facts, map.epoch + 1, |_| false)?;
-    (next.members != map.members || next.placements != map.placements).then_some(next)
+    let is_same = next.members == map.members && next.replicas == map.replicas && next.placements == map.placements;
+    (!is_same).then_some(next)
 }
 
 /// The map to put into an emptied etcd. `newest` must be on the disk of every member that is not `forgotten`.
@@ -75,7 +78,7 @@ pub fn refilled_map(newest: &Map, forgotten: BTreeSet<NodeId>, clock: u64) -> Op
     let remaining = newest.members.iter().filter(|member| !forgotten.contains(&member.id));
     let candidate =
         |member: &Member| Candidate { member: member.clone(), draining: member.state == MemberState::Draining };
-    let facts = Facts { members: remaining.map(candidate).collect(), forgotten, copied: BTreeSet::new() };
+    let facts = Facts { members: remaining.map(candidate).collect(), forgotten, ..Facts::default() };
     let lose_all = 2 * voters(newest).filter(|voter| facts.forgotten.contains(voter)).count() >= voters(newest).count();
     successor(newest, &facts, newest.epoch.max(clock) + REFILL_EPOCH_GAP, |placement| {
         lose_all || facts.forgotten.contains(&newest.member(placement.owners[0].member).id)
@@ -87,13 +90,8 @@ fn successor(map: &Map, facts: &Facts, epoch: u64, starts_empty: impl Fn(&Placem
         return None;
     }
     let members: Vec<_> = facts.members.iter().map(|candidate| candidate.member.clone()).collect();
-    let indices: BTreeMap<_, _> = members.iter().map(|member| member.id).zip(0u16..).collect();
-    let moved_to: Vec<_> = map.members.iter().map(|member| indices.get(&member.id).copied()).collect();
-
-    let rehome =
-        |placement: &Placement| placement.homes.iter().filter_map(|&home| moved_to[usize::from(home)]).collect();
-    let mut homes: Vec<_> = map.placements.iter().map(rehome).collect();
-    balance::balance(&mut homes, &facts.members, map.replicas.into());
+    let (moved_to, replicas) = (new_indices(map, &facts.members), facts.replicas.unwrap_or(map.replicas));
+    let homes = balanced_homes(map, &facts.members, replicas);
 
     let carry_over = |partition, owner: &Owner| {
         let member = moved_to[usize::from(owner.member)]?;
@@ -107,7 +105,7 @@ fn successor(map: &Map, facts: &Facts, epoch: u64, starts_empty: impl Fn(&Placem
         if !starts_empty(old) {
             next.owners.extend(old.owners.iter().filter_map(|owner| carry_over(partition, owner)));
         }
-        converge(&mut next, &members, map.replicas.into(), epoch);
+        converge(&mut next, &members, replicas.into(), epoch);
         let (was, is) = (old.owners[0], next.owners[0]);
         if (moved_to[usize::from(was.member)], was.since) != (Some(is.member), is.since) {
             next.term = epoch;
@@ -116,7 +114,23 @@ fn successor(map: &Map, facts: &Facts, epoch: u64, starts_empty: impl Fn(&Placem
     });
     let placements = placements.collect();
     let previous_voters = voters(map).filter(|voter| !facts.forgotten.contains(voter)).collect();
-    Some(Map { epoch, cluster: map.cluster, replicas: map.replicas, members, previous_voters, placements })
+    Some(Map { epoch, cluster: map.cluster, replicas, members, previous_voters, placements })
+}
+
+/// Where each of the map's members is among `members`.
+fn new_indices(map: &Map, members: &[Candidate]) -> Vec<Option<u16>> {
+    let indices: BTreeMap<_, _> = members.iter().map(|candidate| candidate.member.id).zip(0u16..).collect();
+    map.members.iter().map(|member| indices.get(&member.id).copied()).collect()
+}
+
+/// Each partition's homes among `members`, as near to the map's as balance allows.
+fn balanced_homes(map: &Map, members: &[Candidate], replicas: u8) -> Vec<balance::Homes> {
+    let moved_to = new_indices(map, members);
+    let rehome =
+        |placement: &Placement| placement.homes.iter().filter_map(|&home| moved_to[usize::from(home)]).collect();
+    let mut homes: Vec<_> = map.placements.iter().map(rehome).collect();
+    balance::balance(&mut homes, members, replicas.into());
+    homes
 }
 
 /// Moves a partition's owners one safe step towards its homes.

@@ -138,12 +138,27 @@ fn a_refill_empties_only_what_forgotten_nodes_ordered() {
     }
 }
 
+fn stored(bytes: u64, quota_bytes: Option<u64>) -> [Stored; 1] {
+    [Stored { name: "bucket".into(), bytes, quota_bytes }]
+}
+
+#[test]
+fn more_replicas_need_room_on_the_nodes_and_in_the_quotas() {
+    let map = cluster(2, &equal_nodes(3));
+    let fits = |map: &Map, replicas, bytes, quota| check_replicas(map, replicas, &stored(bytes, quota)).is_ok();
+    assert!(fits(&map, 3, GIB / 2, Some(2 * GIB)) && fits(&map, 1, 3 * GIB, Some(GIB)));
+    assert!(!fits(&map, 3, GIB / 2, Some(3 * GIB / 2)) && !fits(&map, 3, GIB, None));
+    assert!(!fits(&cluster(2, &equal_nodes(2)), 3, 0, None));
+}
+
 #[test]
 fn a_drain_needs_room_and_enough_nodes() {
     let map = cluster(2, &equal_nodes(3));
-    let drain = |map: &Map, used, force| check_drain(map, map.members[0].id, used, force).map_err(|error| error.kind());
-    assert_eq!(drain(&map, 2 * GIB, false), Ok(()));
-    assert_eq!(drain(&map, 2 * GIB + 1, false), Err(Kind::Full));
+    let drain = |map: &Map, bytes, force| {
+        check_drain(map, map.members[0].id, &stored(bytes, None), force).map_err(|error| error.kind())
+    };
+    assert_eq!(drain(&map, GIB / 100 * 75, false), Ok(()));
+    assert_eq!(drain(&map, GIB / 100 * 76, false), Err(Kind::Full));
     assert_eq!(drain(&map, 3 * GIB, true), Ok(()));
     assert_eq!(drain(&cluster(2, &equal_nodes(2)), 0, false), Err(Kind::Full));
     assert_eq!(drain(&cluster(1, &equal_nodes(1)), 0, true), Err(Kind::Full));

@@ -2,14 +2,43 @@
 
 use std::time::Duration;
 
-use headrace_proto::placement::{Member, MemberState};
+use headrace_proto::{
+    Head,
+    placement::{Map, Member, MemberState},
+};
 
 use super::{
     etcd::{ETCD, Reply, Request},
-    machine::{Machine, Process, head_key, partition_of},
+    machine::{Disk, Machine, Process, head_key, partition_of},
+    store::Quota,
+    tasks::Job,
     world::{Event, Input, TIMING, World, ms},
 };
-use crate::{Action, Engine, Heads, Identity, Mark, Timing};
+use crate::{Action, Engine, HeadKey, Heads, Identity, Mark, Timing, Usage, Usages, Write};
+
+/// Lower tickets are the history's.
+const FIRST_TASK_TICKET: u64 = 1 << 60;
+
+/// A machine's store, as its engine sees it.
+struct Stored<'a> {
+    disk: &'a Disk,
+    member: &'a Member,
+    quotas: &'a [Quota],
+    quota_bytes: u64,
+}
+
+impl Heads for Stored<'_> {
+    fn head(&self, key: &HeadKey) -> Option<Head> {
+        self.disk.head(key)
+    }
+}
+
+impl Usages for Stored<'_> {
+    fn usage(&self, map: &Map) -> Vec<Usage> {
+        let me = map.index_of_incarnation(self.member.id, self.member.incarnation);
+        self.disk.holdings.usage(self.quotas, self.quota_bytes, map, me)
+    }
+}
 
 impl World {
     /// A node starts only if it can read etcd, and if forgotten only once the map has let it go.
@@ -31,12 +60,23 @@ impl World {
             access: Default::default(),
             unsynced: Default::default(),
             is_syncing: false,
+            quotas: Default::default(),
             revision: 0,
             stop_by: None,
         });
         for input in [Input::Tick, Input::PollEtcd] {
             self.schedule(Duration::ZERO, Event::Node { to: index, run: Some(run), input });
         }
+        self.schedule(Duration::ZERO, Event::Spawn(Job::HandOver { machine: index, run }));
+    }
+
+    /// Starts a write on a running process. Its outcome appears in `outcomes`, under the ticket that is returned.
+    pub fn write_for_task(&mut self, index: usize, write: Write) -> u64 {
+        let (ticket, machine) = (FIRST_TASK_TICKET + self.history.moment(), &mut self.machines[index]);
+        let now = machine.clock(self.now);
+        machine.process.as_mut().expect("it runs").engine.write(now, ticket, write, &machine.disk);
+        self.drive(index);
+        ticket
     }
 
     pub fn deliver(&mut self, to: usize, run: Option<u64>, input: Input) {
@@ -131,7 +171,7 @@ impl World {
     }
 
     /// Carries out what a process's engine asks for.
-    fn drive(&mut self, index: usize) -> Option<()> {
+    pub fn drive(&mut self, index: usize) -> Option<()> {
         let machine = &mut self.machines[index];
         let (now, is_disk_slow) = (machine.clock(self.now), self.now < machine.slow_disk_until);
         let process = machine.process.as_mut()?;
@@ -139,8 +179,10 @@ impl World {
             let run = Some(process.run);
             move |input| Event::Node { to: index, run, input }
         };
-        for action in process.engine.poll(now, &machine.disk) {
-            let process = self.machines[index].process.as_mut()?;
+        let (disk, member, quota_bytes) = (&machine.disk, &machine.member, self.objects.quota_bytes);
+        for action in process.engine.poll(now, &Stored { disk, member, quotas: &process.quotas, quota_bytes }) {
+            let machine = &mut self.machines[index];
+            let process = machine.process.as_mut()?;
             match action {
                 Action::Serve(partition, access) => process.access[partition.index()] = access,
                 Action::Disk(write) => process.unsynced.push_back(write),
@@ -151,6 +193,9 @@ impl World {
                     }
                     self.transmit(index, Machine::index_of(to), Input::Message(message));
                 }
+                Action::Finish { ticket: ticket @ FIRST_TASK_TICKET.., outcome } => {
+                    _ = self.outcomes.insert(ticket, outcome)
+                }
                 Action::Finish { ticket, outcome } => {
                     self.history.end_write(self.now, ticket, outcome, &mut self.tally)
                 }
@@ -159,9 +204,20 @@ impl World {
                     self.schedule(delay, local(Input::Scan { newcomer, partitions, after }));
                 }
                 Action::CopyChunks(partitions) => {
+                    let run = process.run;
                     for (partition, since) in partitions {
-                        let delay = self.up_to(ms(100));
-                        self.schedule(delay, local(Input::ChunksCopied { partition, since }));
+                        self.schedule(
+                            Duration::ZERO,
+                            Event::Spawn(Job::Copy { machine: index, run, partition, since }),
+                        );
+                    }
+                }
+                Action::Limit(limits) => {
+                    for (bucket, limit) in limits {
+                        let (bucket, holdings) = (bucket.0 as usize, &mut machine.disk.holdings);
+                        process.quotas[bucket].limit = Some(limit);
+                        // What cannot be evicted stays.
+                        let _ = holdings.make_room(bucket, &process.quotas[bucket], 0);
                     }
                 }
                 Action::Fetch(from) => self.transmit(index, Machine::index_of(from), Input::Fetch { by: index }),

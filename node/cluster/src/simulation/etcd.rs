@@ -13,6 +13,7 @@ use headrace_proto::{
 
 use super::{
     machine::{Machine, partition_of},
+    objects::EVERY_COPY,
     world::{Event, Input, KEYS, MACHINES, TIMING, World},
 };
 use crate::{Mark, View, placement::refilled_map};
@@ -26,6 +27,7 @@ pub struct Etcd {
     pub map: Option<Arc<Map>>,
     pub leases: BTreeMap<NodeId, (Member, Duration)>,
     pub marks: BTreeMap<NodeId, Mark>,
+    pub replicas: Option<u8>,
     pub revision: u64,
     pub down_until: Duration,
     /// Counts refills. An operator is slower than the drivers' deadlines, so no map is in transit across one.
@@ -58,6 +60,7 @@ impl Etcd {
             epoch: self.map.as_ref().map_or(0, |map| map.epoch),
             registered: self.leases.iter().map(|(id, (member, _))| (*id, member.clone())).collect(),
             marks: self.marks.clone(),
+            replicas: self.replicas,
         }
     }
 }
@@ -117,9 +120,23 @@ impl World {
 
     fn commit(&mut self, map: Arc<Map>) {
         map.validate().expect("engines propose valid maps");
+        self.count_losses(&map);
         self.etcd.map = Some(map);
         self.tally.maps += 1;
         self.announce();
+    }
+
+    /// Members that leave undrained, partitions that start empty and replicas that are given up all cost copies.
+    fn count_losses(&mut self, map: &Arc<Map>) {
+        let old = std::mem::replace(&mut self.last_map, map.clone());
+        let is_lost = |member: &&Member| {
+            map.index_of(member.id).is_none() && self.etcd.marks.get(&member.id) != Some(&Mark::Drained)
+        };
+        let starts_empty = map.placements.iter().any(|placement| placement.owners[0].since == map.epoch);
+        let losses = old.members.iter().filter(is_lost).count()
+            + usize::from(old.replicas.saturating_sub(map.replicas))
+            + if starts_empty { EVERY_COPY } else { 0 };
+        self.objects.give_up(self.now, losses);
     }
 
     pub fn revoke(&mut self, node: NodeId) {

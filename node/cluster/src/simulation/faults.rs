@@ -6,7 +6,10 @@ use super::{
     etcd::ETCD,
     world::{Event, MACHINES, TIMING, World},
 };
-use crate::{Mark, placement::check_drain};
+use crate::{
+    Mark,
+    placement::{check_drain, check_replicas},
+};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Weather {
@@ -15,7 +18,7 @@ pub enum Weather {
     Stormy,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Fault {
     Crash,
     CrashAll,
@@ -34,6 +37,7 @@ pub enum Fault {
     Join,
     Drain,
     Forget,
+    SetReplicas,
 }
 
 impl Fault {
@@ -63,6 +67,7 @@ impl Fault {
             Join,
             Drain,
             Forget,
+            SetReplicas,
         ];
         (0..rng.usize(2..10)).map(|_| all[rng.usize(..all.len())]).collect()
     }
@@ -87,6 +92,7 @@ impl World {
             Fault::LoseDisk => {
                 self.crash_for(target, length);
                 self.machines[target].disk = Default::default();
+                self.objects.losses += 1;
                 self.machines[target].member.incarnation += 1;
             }
             Fault::Stop if self.weather == Weather::Calm && !self.can_spare(target) => {}
@@ -121,6 +127,7 @@ impl World {
             Fault::EtcdEmptied => {
                 self.etcd.map = None;
                 self.etcd.marks.clear();
+                self.etcd.replicas = None;
                 self.strike(Fault::EtcdRevokesLeases);
                 self.schedule(length, Event::Refill);
             }
@@ -130,14 +137,20 @@ impl World {
             }
             Fault::Join => {}
             Fault::Drain => {
-                let may_drain = self.etcd.map.as_ref().is_some_and(|map| check_drain(map, node, 0, false).is_ok());
+                let may_drain = self.etcd.map.as_ref().is_some_and(|map| check_drain(map, node, &[], false).is_ok());
                 match self.etcd.marks.get(&node) {
-                    Some(Mark::Drained) => _ = self.etcd.marks.remove(&node),
-                    // These nodes hold no chunks, so they have none to hand over.
-                    None if may_drain => _ = self.etcd.marks.insert(node, Mark::Drained),
+                    Some(Mark::Drain | Mark::Drained) => _ = self.etcd.marks.remove(&node),
+                    None if may_drain => _ = self.etcd.marks.insert(node, Mark::Drain),
                     _ => {}
                 }
                 self.announce();
+            }
+            Fault::SetReplicas => {
+                let replicas = self.rng.u8(1..=3);
+                if self.etcd.map.as_ref().is_some_and(|map| check_replicas(map, replicas, &[]).is_ok()) {
+                    self.etcd.replicas = Some(replicas);
+                    self.announce();
+                }
             }
             Fault::Forget => {
                 self.crash_for(target, length);

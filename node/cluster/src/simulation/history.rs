@@ -14,13 +14,33 @@ const NEVER: Moment = Moment::MAX;
 #[expect(dead_code, reason = "the fields are there to be printed")]
 pub enum Violation {
     /// A get returned a version that no put could have written.
-    Wrong { key: usize, at: Duration },
+    Wrong {
+        key: usize,
+        at: Duration,
+    },
     /// A get returned what an acknowledged write had replaced.
-    Stale { key: usize, at: Duration },
+    Stale {
+        key: usize,
+        at: Duration,
+    },
     /// An acknowledged put was missing, though no complete owner was lost for good.
-    Lost { key: usize, at: Duration },
+    Lost {
+        key: usize,
+        at: Duration,
+    },
     /// A get returned what an earlier get had seen replaced, though no follower had crashed in between.
-    Undone { key: usize, at: Duration },
+    Undone {
+        key: usize,
+        at: Duration,
+    },
+    /// A get found no head or no chunk, of an object whose hardware was still there. These have the key and the time.
+    FalseMiss(usize, Duration),
+    /// In the end, the owners lacked a part of such an object, its pin or its expiry.
+    ObjectLost(usize, Duration),
+    PinLost(usize, Duration),
+    ExpiryLost(usize, Duration),
+    /// A first owner kept a chunk through its eviction.
+    NotEvicted(usize, Duration),
     /// The cluster did not recover once the faults had ended.
     Stuck(&'static str),
 }
@@ -32,6 +52,10 @@ pub struct Tally {
     pub unknown: u64,
     pub maps: u64,
     pub refills: u64,
+    pub objects_put: u64,
+    pub objects_found: u64,
+    /// Those that were still owed in the end.
+    pub objects_kept: u64,
     /// The longest time for which a partition was served by nobody, in calm weather.
     pub longest_gap: Duration,
 }
@@ -145,7 +169,9 @@ impl History {
     }
 
     pub fn lose_doubt(&mut self, key: usize) {
-        self.keys[key].doubt_lost.get_or_insert(self.now);
+        if let Some(register) = self.keys.get_mut(key) {
+            register.doubt_lost.get_or_insert(self.now);
+        }
     }
 
     pub fn check(&self) -> Result<(), Violation> {

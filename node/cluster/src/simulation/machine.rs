@@ -11,7 +11,11 @@ use headrace_proto::{
     placement::{Member, MemberState},
 };
 
-use super::world::PARTITIONS;
+use super::{
+    objects::BUCKETS,
+    store::{Holdings, Quota},
+    world::PARTITIONS,
+};
 use crate::{Access, DiskWrite, Engine, HeadKey, Heads, Page, Saved, Update};
 
 /// Small enough that copies take several pages.
@@ -29,7 +33,8 @@ pub fn partition_of(key: usize) -> Partition {
 /// Holds only what has been synced.
 #[derive(Default)]
 pub struct Disk {
-    heads: BTreeMap<usize, Head>,
+    pub heads: BTreeMap<usize, Head>,
+    pub holdings: Holdings,
     pub saved: Saved,
 }
 
@@ -65,6 +70,7 @@ pub struct Process {
     pub access: [Access; PARTITIONS],
     pub unsynced: VecDeque<DiskWrite>,
     pub is_syncing: bool,
+    pub quotas: [Quota; BUCKETS.len()],
     /// Of the last answer from etcd.
     pub revision: u64,
     /// When a graceful stop gives up waiting.

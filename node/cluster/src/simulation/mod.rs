@@ -2,11 +2,16 @@
 //!
 //! `HEADRACE_SIM_SEEDS=0..100000` chooses the seeds. A failure names its seed, and that seed replays it exactly.
 
+mod clients;
 mod driver;
 mod etcd;
 mod faults;
 mod history;
 mod machine;
+mod moves;
+mod objects;
+mod store;
+mod tasks;
 mod world;
 
 use std::{cell::Cell, ops::Range};
@@ -44,6 +49,7 @@ fn promises_hold_under_faults() {
     // A cluster that answered nothing would keep every promise.
     let per_seed = |count: u64| count / seeds().count() as u64;
     assert!(per_seed(tally.hits) > 50 && per_seed(tally.acknowledged) > 50, "{tally:?}");
+    assert!(per_seed(tally.objects_found) > 20 && per_seed(tally.objects_kept) > 4, "{tally:?}");
 }
 
 #[test]
@@ -95,4 +101,24 @@ fn gets_are_stale_unless_a_node_stops_serving_an_unconfirmed_map() {
 #[test]
 fn gets_are_stale_unless_a_new_orderer_waits_for_the_old_one() {
     fails_without(Rule::WaitForOldOrderer, is_stale);
+}
+
+#[test]
+fn misses_are_false_unless_a_node_with_a_newer_map_says_so() {
+    fails_without(Rule::MissUnderNewestMap, |violation| matches!(violation, Violation::FalseMiss(..)));
+}
+
+#[test]
+fn evictions_miss_copies_unless_a_node_with_a_newer_map_says_so() {
+    fails_without(Rule::MissUnderNewestMap, |violation| matches!(violation, Violation::NotEvicted(..)));
+}
+
+#[test]
+fn objects_are_lost_if_a_node_is_held_to_its_share_of_a_quota_at_once() {
+    fails_without(Rule::LowerSharesLate, |violation| matches!(violation, Violation::ObjectLost(..)));
+}
+
+#[test]
+fn pins_are_lost_unless_a_write_by_an_old_map_is_refused() {
+    fails_without(Rule::WriteToEveryOwner, |violation| matches!(violation, Violation::PinLost(..)));
 }

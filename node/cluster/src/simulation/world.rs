@@ -2,21 +2,23 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use headrace_proto::{ClusterId, Head, NodeId, Partition, Version, placement::Map};
+use headrace_proto::{ClusterId, Head, NodeId, Partition, Version, locator::HandOver, placement::Map};
 
 use super::{
     etcd::{Etcd, Reply, Request},
     faults::{Fault, Weather},
     history::{History, Tally, Violation},
     machine::{Machine, Process, head_key, partition_of},
+    objects::{BUCKETS, Objects},
+    tasks::{Job, Tasks},
 };
-use crate::{Condition, HeadKey, Message, Page, Timing, Update, Write, placement::first_map};
+use crate::{Condition, HeadKey, Message, Outcome, Page, Timing, Update, Write, placement::first_map};
 
 pub const MACHINES: usize = 6;
 pub const PARTITIONS: usize = 4;
 pub const KEYS: usize = 12;
 pub const TIMING: Timing = Timing { lease: ms(1000), fence: ms(900), grace: ms(5000) };
-const FAULTS_END: Duration = ms(16_000);
+pub const FAULTS_END: Duration = ms(16_000);
 const RECOVERY_LIMIT: Duration = ms(120_000);
 
 pub const fn ms(count: u64) -> Duration {
@@ -39,6 +41,8 @@ pub enum Event {
     Client,
     Fault,
     Refill,
+    Spawn(Job),
+    Wake(u64),
 }
 
 pub enum Input {
@@ -64,7 +68,14 @@ pub struct World {
     /// How many of `machines` are in use.
     pub installed: usize,
     pub etcd: Etcd,
+    /// Every client starts with the first.
+    pub first_map: Arc<Map>,
+    /// The newest, even if etcd has lost it.
+    pub last_map: Arc<Map>,
     pub history: History,
+    pub objects: Objects,
+    /// Of tasks' writes, by ticket.
+    pub outcomes: BTreeMap<u64, Outcome>,
     pub tally: Tally,
     pub loss_percent: u8,
     events: BTreeMap<(Duration, u64), Box<Event>>,
@@ -77,18 +88,23 @@ impl World {
     pub fn new(seed: u64, weather: Weather) -> Self {
         let mut rng = fastrand::Rng::with_seed(seed);
         let machines: Vec<_> = (0..MACHINES).map(|index| Machine::new(index, MACHINES, &mut rng)).collect();
-        let map = first_map(ClusterId(1), rng.u8(1..=3), machines[0].member.clone(), PARTITIONS);
+        let map = Arc::new(first_map(ClusterId(1), rng.u8(1..=3), machines[0].member.clone(), PARTITIONS));
+        let repertoire = Fault::repertoire(weather, &mut rng);
         Self {
             weather,
             now: Duration::ZERO,
             machines,
             installed: rng.usize(2..MACHINES),
-            etcd: Etcd { map: Some(map.into()), ..Etcd::default() },
+            etcd: Etcd { map: Some(map.clone()), ..Etcd::default() },
+            objects: Objects::new(if repertoire.contains(&Fault::SetReplicas) { 3 } else { map.replicas }),
+            outcomes: BTreeMap::new(),
+            first_map: map.clone(),
+            last_map: map,
             history: History::new(KEYS),
             tally: Tally::default(),
             loss_percent: if weather == Weather::Calm { 0 } else { [0, 1, 5][rng.usize(..3)] },
             events: BTreeMap::new(),
-            repertoire: Fault::repertoire(weather, &mut rng),
+            repertoire,
             last_seen: [Version(0); KEYS],
             last_served: [Duration::ZERO; PARTITIONS],
             rng,
@@ -101,15 +117,25 @@ impl World {
         (0..self.installed).for_each(|machine| self.schedule(Duration::ZERO, Event::Start(machine)));
         self.schedule(TIMING.lease, Event::Client);
         self.schedule(TIMING.lease * 2, Event::Fault);
-        self.run_until(FAULTS_END);
-        self.heal();
-        while self.trouble().is_some() && self.now < RECOVERY_LIMIT {
-            self.run_until(self.now + TIMING.lease);
+        for job in (0..BUCKETS.len()).map(|bucket| Job::Write { bucket }).chain([Job::Read, Job::Read]) {
+            self.schedule(TIMING.lease / 2, Event::Spawn(job));
         }
-        let trouble = self.trouble();
-        *tally = self.tally;
-        self.history.check()?;
-        trouble.map_or(Ok(()), |trouble| Err(Violation::Stuck(trouble)))
+        let mut tasks = Tasks::new(self);
+        tasks.run_until(FAULTS_END);
+        tasks.world().heal();
+        let mut end = FAULTS_END;
+        while tasks.world().trouble().is_some() && end < RECOVERY_LIMIT {
+            end += TIMING.lease;
+            tasks.run_until(end);
+        }
+        let world = &mut *tasks.world();
+        let trouble = world.trouble();
+        if let (None, Some(map)) = (trouble, world.etcd.map.clone()) {
+            world.check_objects(&map);
+        }
+        *tally = std::mem::take(&mut world.tally);
+        world.history.check()?;
+        world.objects.violation.take().or(trouble.map(Violation::Stuck)).map_or(Ok(()), Err)
     }
 
     /// What keeps the cluster from being whole and at rest.
@@ -128,41 +154,52 @@ impl World {
         };
         let machines = &self.machines[..self.installed];
         let is_served = |partition| machines.iter().any(|machine| machine.serves(self.now, partition));
+        let has_strays = |machine: &Machine| {
+            let is_others = |partition: &Partition| map.hand_over(*partition, machine.index_in(map)) != HandOver::Keep;
+            let mut others = Partition::all().take(PARTITIONS).filter(is_others);
+            others.any(|partition| !machine.disk.holdings.of_partition(partition).is_empty())
+        };
         if !machines.iter().all(|machine| machine.process.as_ref().is_some_and(is_at_rest)) {
             Some("a node has not caught up")
         } else if !map.placements.iter().all(|row| row.owners.len() == row.homes.len()) {
             Some("a partition has not reached its homes")
         } else if !Partition::all().take(PARTITIONS).all(is_served) {
             Some("a partition is not served")
+        } else if machines.iter().any(has_strays) {
+            Some("a node has not handed over")
         } else {
             None
         }
     }
 
-    fn run_until(&mut self, end: Duration) {
-        while let Some(next) = self.events.first_entry().filter(|next| next.key().0 <= end) {
-            self.now = next.key().0;
-            match *next.remove() {
-                Event::Node { to, run, input } => self.deliver(to, run, input),
-                Event::Etcd { from, run, request } => self.serve_etcd(from, run, request),
-                Event::Start(machine) => self.start(machine),
-                Event::Client => self.call(),
-                Event::Fault if self.now < FAULTS_END => {
-                    let fault = self.repertoire[self.rng.usize(..self.repertoire.len())];
-                    if self.weather == Weather::Stormy || self.trouble().is_none() {
-                        self.strike(fault);
-                    }
-                    let pause = self.up_to(ms(1800));
-                    self.schedule(pause, Event::Fault);
+    /// Moves the clock on to the next event, or else to `end`.
+    pub fn next_event(&mut self, end: Duration) -> Option<Event> {
+        let next = self.events.first_entry().filter(|next| next.key().0 <= end);
+        self.now = next.as_ref().map_or(end, |next| next.key().0);
+        Some(*next?.remove())
+    }
+
+    pub fn handle_event(&mut self, event: Event) {
+        match event {
+            Event::Node { to, run, input } => self.deliver(to, run, input),
+            Event::Etcd { from, run, request } => self.serve_etcd(from, run, request),
+            Event::Start(machine) => self.start(machine),
+            Event::Client => self.call(),
+            Event::Fault if self.now < FAULTS_END => {
+                let fault = self.repertoire[self.rng.usize(..self.repertoire.len())];
+                if self.weather == Weather::Stormy || self.trouble().is_none() {
+                    self.strike(fault);
                 }
-                Event::Refill if self.etcd.map.is_none() => {
-                    self.refill();
-                    self.schedule(Timing::TICK, Event::Refill);
-                }
-                Event::Fault | Event::Refill => {}
+                let pause = self.up_to(ms(1800));
+                self.schedule(pause, Event::Fault);
             }
+            Event::Refill if self.etcd.map.is_none() => {
+                self.refill();
+                self.schedule(Timing::TICK, Event::Refill);
+            }
+            Event::Fault | Event::Refill => {}
+            Event::Spawn(_) | Event::Wake(_) => unreachable!("those are for the tasks"),
         }
-        self.now = end;
     }
 
     pub fn schedule(&mut self, delay: Duration, event: Event) {

@@ -21,7 +21,7 @@ use headrace_proto::{
     grpc::{BucketInfo, Right},
     unix_ms,
 };
-use headrace_store::{Blocks, Change, ChunkState, Incoming};
+use headrace_store::{Blocks, Change, ChunkState, Incoming, Retention};
 use tokio::sync::Semaphore;
 
 use self::clock::Clock;
@@ -102,7 +102,7 @@ impl Job {
 
     /// Gives up on an origin just before the client does, so that the error names the cause.
     async fn within_deadline<T>(&self, bucket: &BucketInfo, work: impl Future<Output = Result<T>>) -> Result<T> {
-        if bucket.origin.is_none() {
+        if !bucket.policy().has_origin() {
             return work.await;
         }
         let left = self.deadline.saturating_duration_since(Instant::now());
@@ -194,24 +194,20 @@ impl Session {
 
     async fn carry_out(&self, job: &Job, upload: Option<Upload>, room: usize) -> Result<Served> {
         let bucket = self.allow(job).await?;
-        let (node, store) = (&self.node, &self.node.store);
+        let (node, store, epoch) = (&self.node, &self.node.store, job.request.epoch);
+        let miss = || node.check_miss(&bucket, epoch).map(|()| Served::Reply(Reply::Miss));
         let changed = match job.request.operation.clone() {
             Operation::Get { range, whole } => return self.get(job, &bucket, range, whole, room).await,
             Operation::Read { version, index, blocks } => {
-                let served = self.read(job, &bucket, None, job.chunk(version, index), blocks).await?;
-                return Ok(served.unwrap_or(Served::Reply(Reply::Miss)));
+                return self.read(job, &bucket, None, job.chunk(version, index), blocks).await?.map_or_else(miss, Ok);
             }
             Operation::Probe { version, index, damaged } => {
                 if damaged {
                     let _share = self.take_share(job, CHUNK_BYTES).await?;
                     Box::pin(store.check(job.chunk(version, index))).await?;
                 }
-                let held = store.has_chunk(job.chunk(version, index));
-                return Ok(Served::Reply(if held {
-                    Reply::Found { head: None, delivery: Delivery::None }
-                } else {
-                    Reply::Miss
-                }));
+                let found = Served::Reply(Reply::Found { head: None, delivery: Delivery::None });
+                return if store.has_chunk(job.chunk(version, index)) { Ok(found) } else { miss() };
             }
             Operation::Write { version, index } => {
                 let upload = upload.ok_or_else(|| Error::invalid("a write needs payload"))?;
@@ -225,17 +221,22 @@ impl Session {
                 let expires_ms = ttl_ms.or(bucket.ttl_ms).map_or(0, |ttl_ms| written_ms.saturating_add(ttl_ms));
                 let head = Head { version, size, checksum, written_ms, expires_ms, pinned: false };
                 // Boxed, so that gets do not carry this state around.
-                Box::pin(self.put(job, &bucket, head, if_absent || bucket.immutable, upload)).await?
+                Box::pin(self.put(job, &bucket, head, if_absent || bucket.policy().keeps_first_put(), upload)).await?
             }
-            Operation::Delete => {
-                job.check_deadline()?;
-                Box::pin(node.write_head(&bucket, job.request.key.clone(), Change::Delete)).await?
-            }
+            Operation::Delete => Box::pin(self.delete(job, &bucket)).await?,
             Operation::Retire { version, index } => {
                 Box::pin(store.set_chunk_state(job.chunk(version, index), ChunkState::Dead)).await?
             }
+            Operation::Expire { version, index, expires_ms } => {
+                Box::pin(store.retain_chunk(job.chunk(version, index), Retention { is_pinned: false, expires_ms }))
+                    .await?
+            }
             Operation::Keep { version, index } => {
-                Box::pin(store.set_chunk_state(job.chunk(version, index), ChunkState::Live)).await?
+                let is_here = Box::pin(store.keep_chunk(job.chunk(version, index))).await?;
+                if !is_here {
+                    node.check_miss(&bucket, epoch)?;
+                }
+                is_here
             }
             Operation::Lost { version, index } => {
                 Box::pin(node.drop_head_if_lost(&bucket, job.chunk(version, index).into())).await?
@@ -243,9 +244,16 @@ impl Session {
             Operation::Hold { version, index, pin } => {
                 let hold = node.hold(&bucket, job.chunk(version, index), pin);
                 let held = Box::pin(job.within_deadline(&bucket, hold)).await?;
-                return Ok(Served::Reply(held.map_or(Reply::Miss, |changed| Reply::Written { changed })));
+                // An owner that the client's map lacks may have copied the chunk before it was pinned.
+                node.cluster.check_route(job.chunk(version, index).partition(), epoch)?;
+                let Some(lacked) = held else { return miss() };
+                lacked
             }
-            Operation::Pin { version } => Box::pin(node.pin_head(&bucket, &job.request.key, version)).await?,
+            Operation::Pin { version } => {
+                let is_pinned = Box::pin(node.pin_head(&bucket, &job.request.key, version)).await?;
+                node.cluster.check_route(job.chunk(version, 0).partition(), epoch)?;
+                is_pinned
+            }
         };
         Ok(Served::Reply(Reply::Written { changed }))
     }
@@ -262,6 +270,7 @@ impl Session {
             | Operation::Put { .. }
             | Operation::Delete
             | Operation::Retire { .. }
+            | Operation::Expire { .. }
             | Operation::Keep { .. }
             | Operation::Hold { pin: true, .. }
             | Operation::Pin { .. } => Right::Write,
@@ -285,16 +294,36 @@ impl Session {
         let partition = Partition::of_key(job.request.bucket, key);
         node.cluster.check_route(partition, job.request.epoch)?;
         // This also refuses a key that the node does not serve, before its chunk takes any space.
-        if node.head(bucket, key).await?.is_some() && if_absent {
-            return Ok(false);
+        if let Some(present) = node.head(bucket, key).await?
+            && if_absent
+        {
+            // An unordered head may be sent twice.
+            return Ok(present.version == head.version);
         }
         if let Some(upload) = upload {
             self.write(job.chunk(head.version, 0), upload, true).await?;
             node.cluster.check_route(partition, job.request.epoch)?;
         }
         job.check_deadline()?;
-        node.write_head(bucket, key.clone(), if if_absent { Change::PutIfAbsent(head) } else { Change::Put(head) })
-            .await
+        let change = if if_absent { Change::PutIfAbsent(head) } else { Change::Put(head) };
+        let is_stored = node.write_head(bucket, key.clone(), change).await?;
+        if !is_stored {
+            // Another put has won meanwhile. Its client frees only the chunks that it has sent apart from the head.
+            node.store.retire_if_headless(job.chunk(head.version, 0)).await?;
+        } else if !bucket.policy().is_ordered() {
+            node.cluster.check_route(partition, job.request.epoch)?;
+        }
+        Ok(is_stored)
+    }
+
+    async fn delete(&self, job: &Job, bucket: &BucketInfo) -> Result<bool> {
+        job.check_deadline()?;
+        // An unordered head may have been copied to a node that the client's map lacks, even while it is deleted here.
+        let check =
+            || if bucket.policy().is_ordered() { Ok(()) } else { self.node.check_miss(bucket, job.request.epoch) };
+        check()?;
+        let existed = self.node.write_head(bucket, job.request.key.clone(), Change::Delete).await?;
+        check().map(|()| existed)
     }
 
     async fn write(&self, chunk: ChunkId<'_>, upload: Upload, head_follows: bool) -> Result<()> {

@@ -23,7 +23,7 @@ impl Session {
         if !self.was_from_memory.take() || telemetry::Span::is_wanted() {
             return None;
         }
-        let bucket = self.allow(job).now_or_never()?.ok().filter(|bucket| bucket.origin.is_none())?;
+        let bucket = self.allow(job).now_or_never()?.ok().filter(|bucket| !bucket.policy().has_origin())?;
         let head = self.node.head(&bucket, key).now_or_never()?.ok()??;
         let span = span_with_head(&head, range, *whole, room)?;
         let share = self.share.clone().try_acquire_many_owned(span.block_bytes(&head).len() as u32).ok()?;
@@ -44,9 +44,12 @@ impl Session {
     ) -> Result<Served> {
         let mut previous = None;
         loop {
-            let head = self.node.head(bucket, &job.request.key);
-            let head =
-                if bucket.origin.is_some() { Box::pin(job.within_deadline(bucket, head)).await } else { head.await };
+            let head = self.node.head_for_client(bucket, &job.request.key, job.request.epoch);
+            let head = if bucket.policy().has_origin() {
+                Box::pin(job.within_deadline(bucket, head)).await
+            } else {
+                head.await
+            };
             let Some(head) = head? else {
                 return Ok(Served::Reply(Reply::Miss));
             };
@@ -58,7 +61,7 @@ impl Session {
             let chunk = job.chunk(head.version, span.index);
             // The origin must send a chunk to its owner alone, and has been asked for the head just now.
             let only_head =
-                bucket.origin.is_some().then_some(Reply::Found { head: Some(head), delivery: Delivery::None });
+                bucket.policy().has_origin().then_some(Reply::Found { head: Some(head), delivery: Delivery::None });
             let is_elsewhere =
                 only_head.is_some() && span.index >= CHUNKS_PER_STRIPE && !self.node.is_first_owner(chunk.partition());
             let served =
@@ -81,13 +84,13 @@ impl Session {
             return Err(Error::invalid("the blocks are not within a chunk"));
         }
         let (node, len) = (&self.node, blocks.len() * BLOCK_BYTES);
-        if bucket.origin.is_some() && blocks.start == 0 {
+        if bucket.policy().has_origin() && blocks.start == 0 {
             node.read_ahead(bucket, chunk);
         }
-        if bucket.origin.is_none() || node.store.has_chunk(chunk) {
+        if !bucket.policy().has_origin() || node.store.has_chunk(chunk) {
             let (found, share) = self.read_stored(job, chunk, &blocks).await?;
             self.was_from_memory.set(found.as_ref().is_some_and(|blocks| blocks.tier == Tier::Memory));
-            if found.is_some() || bucket.origin.is_none() {
+            if found.is_some() || !bucket.policy().has_origin() {
                 return Ok(found.map(|blocks| Served::Blocks { head, blocks, share }));
             }
         }

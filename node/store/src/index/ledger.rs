@@ -11,11 +11,13 @@ use crate::{BucketUsage, record};
 
 #[derive(Default)]
 pub struct Ledger {
-    /// Without `drive_bytes`, which the space knows.
+    /// Without `drive_bytes` and `live_bytes`, which the space knows.
     pub usage: HashMap<BucketId, BucketUsage>,
     pub chunks: u64,
     /// How many heads and living chunks each partition has.
     pub by_partition: HashMap<Partition, u64>,
+    /// The drive space of the living chunks that each bucket has in each partition, where it has any.
+    pub partition_bytes: HashMap<BucketId, HashMap<Partition, u64>>,
     /// How many unpinned ones each bucket has, if it has any.
     pub empty_objects: HashMap<BucketId, u64>,
     pub ghosts: Ghosts,
@@ -27,12 +29,12 @@ pub struct Ledger {
 impl Ledger {
     /// Counts an entry in (`sign` 1) or out (-1). `segment` is where its chunk lies.
     pub fn count(&mut self, sign: i64, id: ChunkId, is_head: bool, entry: &Entry, segment: Option<&Segment>) {
-        let (bucket, key_bytes) = (id.bucket, id.key.len());
+        let (bucket, key_bytes, partition) = (id.bucket, id.key.len(), id.partition());
         let usage = self.usage.entry(bucket).or_default();
         let add = |total: &mut u64, amount: usize| *total = total.wrapping_add_signed(sign * amount as i64);
         add(&mut usage.objects, is_head.into());
         if is_head || entry.state != ChunkState::Dead {
-            add(self.by_partition.entry(id.partition()).or_default(), 1);
+            add(self.by_partition.entry(partition).or_default(), 1);
         }
         if entry.head.size == 0 && entry.state == ChunkState::Pinned {
             add(&mut usage.pinned_bytes, EMPTY_OBJECT_BYTES as usize);
@@ -49,6 +51,15 @@ impl Ledger {
             segment.contents.count(sign, footprint, entry.state, entry.head.expires_ms);
             if entry.state != ChunkState::Dead {
                 add(&mut usage.bytes, entry.chunk_len());
+                let partitions = self.partition_bytes.entry(bucket).or_default();
+                let bytes = partitions.entry(partition).or_default();
+                add(bytes, footprint);
+                if *bytes == 0 {
+                    partitions.remove(&partition);
+                }
+                if partitions.is_empty() {
+                    self.partition_bytes.remove(&bucket);
+                }
             }
             if entry.state == ChunkState::Pinned {
                 add(&mut usage.pinned_bytes, footprint);
@@ -64,6 +75,10 @@ impl Ledger {
         self.chunks += other.chunks;
         for (partition, count) in other.by_partition {
             *self.by_partition.entry(partition).or_default() += count;
+        }
+        for (bucket, partitions) in other.partition_bytes {
+            let own = self.partition_bytes.entry(bucket).or_default();
+            partitions.into_iter().for_each(|(partition, bytes)| *own.entry(partition).or_default() += bytes);
         }
         for (bucket, count) in other.empty_objects {
             *self.empty_objects.entry(bucket).or_default() += count;

@@ -14,7 +14,7 @@ mod rules;
 mod table;
 
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
 
@@ -22,6 +22,7 @@ use hashbrown::HashMap;
 use headrace_proto::{BucketId, Error, Head, Result};
 use parking_lot::{Mutex, RwLock};
 use rocksdb::DB;
+use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 
 pub use self::batch::Batch;
@@ -54,14 +55,21 @@ pub struct HeadWrite {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Change {
-    /// If its pin does not fit, the head is stored unpinned and the write fails with `Full`: a replica that refused
-    /// it outright would keep the head that it replaces.
+    /// Its pin is kept whatever the limits, since it was checked where it was made.
     Put(Head),
     PutIfAbsent(Head),
     Delete,
     DeleteVersion(headrace_proto::Version),
     /// Takes the pin and the times, if the present head has this version. A pin that does not fit changes nothing.
     Update(Head),
+}
+
+/// What a chunk keeps of its object when it moves to another node.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Retention {
+    pub is_pinned: bool,
+    /// 0 for never, or if it is not known.
+    pub expires_ms: u64,
 }
 
 /// A chunk that is on its drive, and not in the index yet.
@@ -86,7 +94,7 @@ pub struct Index {
     is_down: AtomicBool,
     why_down: Mutex<Option<Error>>,
     report_lost: mpsc::Sender<OwnedChunkId>,
-    replicas: u8,
+    pub replicas: AtomicU8,
     faults: Option<Arc<dyn Faults>>,
     space: Arc<Space>,
     tier: Arc<Tier>,
@@ -109,7 +117,7 @@ impl Index {
             is_down: false.into(),
             why_down: Mutex::default(),
             report_lost,
-            replicas: config.replicas,
+            replicas: config.replicas.into(),
             faults: config.faults.clone(),
             space,
             tier,

@@ -1,10 +1,12 @@
 //! What each change does to heads and chunks: how they join, part, and take each other along.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use headrace_proto::{BucketId, ChunkId, Error, Head, Kind, Result, Version, check_key, check_size};
 
 use super::batch::{Batch, Key, Slot};
 use super::entry::{ChunkState, Entry, HOT_HEAT, MAX_FIELD, Place};
-use super::{Change, HeadWrite, Written};
+use super::{Change, HeadWrite, Retention, Written};
 use crate::empties::EMPTY_OBJECT_BYTES;
 use crate::space::{Limits, PINNED_PERCENT};
 use crate::{error, record};
@@ -63,9 +65,8 @@ impl Batch<'_> {
             }
         };
         self.set(Slot::head(key), Some(entry));
-        let pin = self.check_pin(key, &head);
-        self.set_head(key, Head { pinned: head.pinned && pin.is_ok(), ..head });
-        pin.map_err(|refusal| Error::new(Kind::Full, format!("the object is stored, but not pinned: {refusal}")))
+        self.set_head(key, head);
+        Ok(())
     }
 
     /// The entry for `head`, with the first chunk that it has already or finds `loose`. Any other head is removed.
@@ -189,8 +190,9 @@ impl Batch<'_> {
             }
             _ => chunk.head.expires_ms = head.map_or(0, |head| head.expires_ms),
         }
-        self.set(slot, Some(Entry { state: ChunkState::Live, ..chunk }));
-        if head.is_some_and(|head| head.pinned) { self.set_state(slot, ChunkState::Pinned) } else { Ok(()) }
+        let state = if head.is_some_and(|head| head.pinned) { ChunkState::Pinned } else { ChunkState::Live };
+        self.set(slot, Some(Entry { state, ..chunk }));
+        Ok(())
     }
 
     /// The entry of a chunk that is new to the index.
@@ -206,7 +208,7 @@ impl Batch<'_> {
     }
 
     fn adopt(&mut self, key: Key, staged: Option<Entry>) {
-        // Its writer has its answer. A removed bucket drops it, and a pin that does not fit leaves it live.
+        // Its writer has its answer. A removed bucket drops it.
         drop(staged.map(|entry| self.add(key, 0, entry)));
     }
 
@@ -225,17 +227,35 @@ impl Batch<'_> {
 
     /// Whether the chunk is here.
     pub fn set_chunk_state(&mut self, id: ChunkId, state: ChunkState) -> Result<bool> {
-        let Some((slot, _)) = self.chunk(id) else { return Ok(false) };
-        self.set_state(slot, state).map(|()| true)
-    }
-
-    fn set_state(&mut self, slot: Slot, state: ChunkState) -> Result<()> {
-        let entry = self.get(slot).expect("the caller found it");
+        let Some((slot, entry)) = self.chunk(id) else { return Ok(false) };
         if state == ChunkState::Pinned {
             self.check_pin_room(slot.key.bucket, pin_cost(slot.key, &entry))?;
         }
         self.set(slot, Some(Entry { state, ..entry }));
-        Ok(())
+        Ok(true)
+    }
+
+    /// Adds a pin and an expiry that were made elsewhere, whatever the limits here. Whether the chunk is here.
+    pub fn retain_chunk(&mut self, id: ChunkId, retention: Retention) -> bool {
+        let Some((slot, mut entry)) = self.chunk(id) else { return false };
+        if retention.is_pinned && entry.state == ChunkState::Live {
+            entry.state = ChunkState::Pinned;
+        }
+        // A chunk beside its head has that head's expiry.
+        if retention.expires_ms != 0 && self.head_of(slot.key, id.version).is_none() {
+            entry.head.expires_ms = retention.expires_ms.min(MAX_FIELD);
+        }
+        self.set(slot, Some(entry));
+        true
+    }
+
+    /// Marks a chunk dead unless its head is here. That head would revive it.
+    pub fn retire_if_headless(&mut self, id: ChunkId) {
+        if let Some((slot, entry)) = self.chunk(id)
+            && self.head_of(slot.key, id.version).is_none()
+        {
+            self.set(slot, Some(Entry { state: ChunkState::Dead, ..entry }));
+        }
     }
 
     /// Points a chunk at its copy, unless it has gone or moved since it was copied.
@@ -270,7 +290,7 @@ impl Batch<'_> {
         let head = self.head_of(slot.key, id.version).map(|entry| entry.head);
         let is_whole_object =
             head.map_or(id.index == 0 && chunk.chunk_len() < headrace_proto::CHUNK_BYTES, |it| it.chunk_count() == 1);
-        let is_only_copy = self.index.replicas == 1;
+        let is_only_copy = self.index.replicas.load(Relaxed) == 1;
         let head_goes = match is_whole_object {
             true => is_only_copy || loss != Loss::Damaged,
             // A dead chunk of a live version has moved to another node.
@@ -305,11 +325,15 @@ impl Batch<'_> {
         self.check_pin_room(key.bucket, chunks.map(|(_, chunk)| pin_cost(key, &chunk)).sum())
     }
 
-    fn check_pin_room(&self, bucket: BucketId, bytes: u64) -> Result<()> {
-        let Limits { capacity_bytes, quota_bytes, .. } = self.index.space.limits(bucket);
-        let [total_limit, bucket_limit] = [capacity_bytes, quota_bytes].map(|bytes| bytes / 100 * PINNED_PERCENT);
-        let in_bucket = self.ledger.usage.get(&bucket).map_or(0, |usage| usage.pinned_bytes);
-        let in_total: u64 = self.ledger.usage.values().map(|usage| usage.pinned_bytes).sum();
+    pub fn check_pin_room(&self, bucket: BucketId, bytes: u64) -> Result<()> {
+        let Limits { capacity_bytes, room_bytes, .. } = self.index.space.limits(bucket);
+        let [total_limit, bucket_limit] = [capacity_bytes, room_bytes].map(|bytes| bytes / 100 * PINNED_PERCENT);
+        let mut in_bucket = self.ledger.usage.get(&bucket).map_or(0, |usage| usage.pinned_bytes);
+        let mut in_total: u64 = self.ledger.usage.values().map(|usage| usage.pinned_bytes).sum();
+        for (id, expired_bytes) in self.index.space.expired_pins(self.now_ms) {
+            in_total -= expired_bytes;
+            in_bucket -= if id == bucket { expired_bytes } else { 0 };
+        }
         let limit = match bytes {
             1.. if in_total + bytes > total_limit => "a node's capacity",
             1.. if in_bucket + bytes > bucket_limit => "the bucket's quota",

@@ -2,6 +2,7 @@
 //! this file does the locking and waiting.
 
 mod allowance;
+mod quota;
 mod removal;
 mod state;
 mod victim;
@@ -18,18 +19,21 @@ use parking_lot::{Condvar, Mutex, RwLock};
 use tokio::sync::Notify;
 
 pub use self::allowance::Allowance;
-use self::state::{DriveSpace, Lack, State};
+use self::quota::BucketSpace;
+use self::state::{DriveSpace, HEADROOM_UNITS, Lack, SEGMENT_UNITS, State};
 pub use self::state::{Placement, Request, Source};
 pub use self::victim::Plan;
+use crate::contents::Contents;
 use crate::drive::Drive;
-use crate::record::PAGE_BYTES;
 use crate::segment::{Segment, SegmentId};
-use crate::{BucketPolicy, DriveStats, Io, WhenFull, error};
+use crate::{BucketPolicy, DriveStats, Io, Limit, QuotaUsage, WhenFull, error};
 
 /// Pins may take this much of a quota, and together this much of the drives. The rest keeps writes moving.
 pub const PINNED_PERCENT: u64 = 80;
 /// While a writer waits, idle reclaimers look again this often: the reserve may have grown, or another drive may hang.
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
+/// How many segments it can take to make a drive's headroom.
+const HEADROOM_SEGMENTS: usize = HEADROOM_UNITS / SEGMENT_UNITS + 1;
 /// Writers hold memory that reads need too, so they do not wait for a drive that has taken this long over one segment.
 const REFUSED_AFTER: Duration = Duration::from_secs(30);
 
@@ -42,13 +46,15 @@ pub struct Space {
     changed: Condvar,
     /// Wakes writers.
     room: Notify,
+    pub limit_wanted: Notify,
 }
 
 pub struct Limits {
     /// Of the drives that take writes.
     pub capacity_bytes: u64,
-    /// The capacity, for a bucket without one.
+    /// The whole cluster's quota, and what this node may use of it. The capacity, for a bucket without one.
     pub quota_bytes: u64,
+    pub room_bytes: u64,
     pub when_full: WhenFull,
 }
 
@@ -91,12 +97,12 @@ impl Space {
     pub fn set_policies(&self, policies: &[BucketPolicy]) {
         let state = &mut *self.state.lock();
         state.may_evict = true;
-        for bucket in state.buckets.values_mut() {
-            (bucket.quota_bytes, bucket.when_full) = (None, WhenFull::Evict);
+        let policies: HashMap<_, _> = policies.iter().map(|policy| (policy.id, policy)).collect();
+        for &id in policies.keys() {
+            state.buckets.entry(id).or_default();
         }
-        for policy in policies {
-            let bucket = state.buckets.entry(policy.id).or_default();
-            (bucket.quota_bytes, bucket.when_full) = (policy.quota_bytes, policy.when_full);
+        for (id, bucket) in &mut state.buckets {
+            bucket.set_policy(policies.get(id).copied());
         }
         state.forget_idle_buckets();
         self.wake_all();
@@ -105,9 +111,65 @@ impl Space {
     pub fn limits(&self, bucket: BucketId) -> Limits {
         let state = self.state.lock();
         let capacity_bytes = state.serving_drives().map(|space| space.drive.layout.capacity_bytes).sum();
-        let (quota, when_full) =
-            state.buckets.get(&bucket).map(|it| (it.quota_bytes, it.when_full)).unwrap_or_default();
-        Limits { capacity_bytes, quota_bytes: quota.unwrap_or(capacity_bytes), when_full }
+        let (quota, room, when_full) =
+            state.buckets.get(&bucket).map(|it| (it.quota_bytes, it.room_bytes(), it.when_full)).unwrap_or_default();
+        let [quota_bytes, room_bytes] = [quota, room].map(|bytes| bytes.unwrap_or(capacity_bytes));
+        Limits { capacity_bytes, quota_bytes, room_bytes, when_full }
+    }
+
+    pub fn contents(&self, bucket: BucketId) -> Arc<Contents> {
+        self.state.lock().buckets.entry(bucket).or_default().contents.clone()
+    }
+
+    /// The pinned bytes of each bucket that have expired and are still in the index.
+    pub fn expired_pins(&self, now_ms: u64) -> Vec<(BucketId, u64)> {
+        let state = self.state.lock();
+        let all = state.buckets.iter().map(|(id, bucket)| (*id, bucket.contents.expired_pinned_bytes(now_ms)));
+        all.filter(|(_, bytes)| *bytes > 0).collect()
+    }
+
+    /// With every partition counted once.
+    pub fn quota_usage(&self, now_ms: u64) -> Vec<QuotaUsage> {
+        let usage = |(&bucket, space): (_, &BucketSpace)| QuotaUsage {
+            bucket,
+            counted_bytes: space.contents.live_bytes(now_ms),
+            level_bytes: space.level_bytes(now_ms),
+            wanted_bytes: if let Some((bytes, Lack::Quota)) = space.wanted { bytes as u64 } else { 0 },
+        };
+        self.state.lock().buckets.iter().filter(|(_, bucket)| bucket.quota_bytes.is_some()).map(usage).collect()
+    }
+
+    pub fn set_limits(&self, limits: impl IntoIterator<Item = (BucketId, Limit)>) {
+        let mut state = self.state.lock();
+        for (id, limit) in limits {
+            if let Some(bucket) = state.buckets.get_mut(&id) {
+                bucket.set_limit(limit);
+            }
+        }
+        self.wake_all();
+    }
+
+    /// If `segment` is among the next to be evicted, waits until its drive has the free space that it aims for. That
+    /// space is made behind the writers, so it could cost an object its first chunks just after its put.
+    pub async fn wait_for_headroom(&self, segment: &Segment) {
+        let mut freed_before = None;
+        loop {
+            let room = self.room.notified();
+            {
+                let state = self.state.lock();
+                let Some(space) = state.drives.iter().find(|space| space.drive.id == segment.drive.id) else { return };
+                let oldest = space.logs.get(&segment.bucket).into_iter().flat_map(|log| &log.segments);
+                let is_next = oldest.take(HEADROOM_SEGMENTS).any(|other| other.id() == segment.id());
+                // Whatever is evicted after that makes room for later writes.
+                let has_made_room = space.freed - *freed_before.get_or_insert(space.freed) > HEADROOM_SEGMENTS as u64;
+                let is_idle = || space.reclaiming.is_none() && state.victim(space, unix_ms()).is_none();
+                if !is_next || has_made_room || state.closed || is_idle() {
+                    return;
+                }
+                self.changed.notify_all();
+            }
+            room.await;
+        }
     }
 
     /// Gives a record its place, and waits for room while `is_healthy` allows. A bucket's waiters go in order.
@@ -159,9 +221,14 @@ impl Space {
         if state.set_wanted(request, Some(lack)) {
             self.changed.notify_all();
         }
-        let quota = state.buckets[&request.bucket].quota_bytes.unwrap_or(u64::MAX);
+        let bucket = &state.buckets[&request.bucket];
+        let quota = bucket.quota_bytes.unwrap_or(u64::MAX);
         let can_wait = match lack {
-            Lack::Quota if (request.bytes + PAGE_BYTES) as u64 > quota => false,
+            Lack::Quota if request.bytes as u64 > quota => false,
+            Lack::Quota if !bucket.is_limit_final() => {
+                self.limit_wanted.notify_one();
+                true
+            }
             Lack::Room if larger_bytes.is_some() => true,
             _ => {
                 let mut helpers = state.making_room(request.bucket, lack, unix_ms()).peekable();
@@ -200,13 +267,14 @@ impl Space {
             return Err(error::bucket_removed());
         }
         let mut opened = false;
-        let placed = state.append(request, leave_bytes, |sequence, drive| {
+        let placed = state.append(request, leave_bytes, |sequence, drive, contents| {
             let mut segments = self.segments.write();
             *sequence += 1;
             while *sequence as u32 == 0 || segments.contains_key(&SegmentId(*sequence as u32)) {
                 *sequence += 1;
             }
-            let segment = Segment::new(*sequence, request.bucket, request.stream, drive.clone(), Vec::new());
+            let segment =
+                Segment::new(*sequence, (request.bucket, contents), request.stream, drive.clone(), Vec::new());
             segments.insert(segment.id(), segment.clone());
             opened = true;
             segment
@@ -267,6 +335,7 @@ impl Space {
             space.logs.entry(segment.bucket).or_default().segments.retain(|other| other.id() != segment.id());
             space.logs.retain(|_, log| !log.segments.is_empty());
             space.reclaiming = None;
+            space.freed += 1;
             space.stuck.clear();
         }
         self.wake_all();
@@ -317,8 +386,10 @@ impl Space {
         self.state.lock().drives.iter().map(stats).collect()
     }
 
-    pub fn used_bytes(&self) -> Vec<(BucketId, u64)> {
-        self.state.lock().buckets.iter().map(|(id, bucket)| (*id, bucket.used_bytes)).collect()
+    /// Each bucket's drive space, and how much of it is live.
+    pub fn used_bytes(&self, now_ms: u64) -> Vec<(BucketId, u64, u64)> {
+        let state = self.state.lock();
+        state.buckets.iter().map(|(id, bucket)| (*id, bucket.used_bytes, bucket.contents.live_bytes(now_ms))).collect()
     }
 
     pub fn check_open(&self) -> Result<()> {
@@ -347,7 +418,7 @@ fn no_room(lack: Lack, quota_bytes: u64) -> Error {
     let full = |problem: String| Error::new(Kind::Full, problem);
     match lack {
         Lack::Quota => full(format!(
-            "this does not fit the bucket's quota ({} on this node), and nothing in it may be evicted; \
+            "this does not fit the bucket's quota of {}, and nothing in it may be evicted; \
              raise the quota, or remove or unpin objects",
             ByteSize(quota_bytes)
         )),
@@ -371,7 +442,7 @@ mod tests {
         bytes: 4 << 20,
         packed: false,
         stream: Stream::Fresh,
-        source: Source::Writer { avoid: None },
+        source: Source::Writer { avoid: None, is_moving: false },
     };
 
     fn space_with_one_chunk() -> Arc<Space> {
@@ -406,11 +477,11 @@ mod tests {
     fn buckets_that_came_and_went_are_forgotten() {
         let space = space_with_one_chunk();
         for id in (2..100).map(BucketId) {
-            space.set_policies(&[BucketPolicy { id, quota_bytes: Some(1), when_full: WhenFull::Keep }]);
+            space.set_policies(&[BucketPolicy { id, quota_bytes: Some(1), share: None, when_full: WhenFull::Keep }]);
             space.remove_bucket(id, || Ok(())).unwrap();
         }
         space.set_policies(&[]);
-        assert_eq!(space.used_bytes(), [(REQUEST.bucket, REQUEST.bytes as u64)]);
+        assert_eq!(space.used_bytes(0), [(REQUEST.bucket, REQUEST.bytes as u64, 0)]);
         assert!(space.place_now(Request { bucket: BucketId(2), ..REQUEST }).is_err());
     }
 }

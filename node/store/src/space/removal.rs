@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytesize::ByteSize;
-use headrace_proto::{BucketId, DriveId, Error, Kind, Result};
+use headrace_proto::{BucketId, DriveId, Error, Kind, Result, unix_ms};
 
 use super::state::{DriveSpace, State};
 use super::{PINNED_PERCENT, Space};
@@ -63,7 +63,7 @@ impl Space {
         let others = state.serving_drives().filter(|space| space.drive.id != id);
         let capacity_left: u64 = others.map(|space| space.drive.layout.capacity_bytes).sum();
         let segments = state.drives.iter().flat_map(DriveSpace::segments);
-        let pinned: u64 = segments.map(|segment| segment.contents.pinned_bytes() as u64).sum();
+        let pinned: u64 = segments.map(|segment| segment.contents.pinned_bytes(unix_ms())).sum();
         let Some(space) = state.drive(id) else {
             return Err(error::refused(format!("this node has no drive {id}"), "`headrace drive ls` lists its drives"));
         };

@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use hashbrown::{HashMap, HashSet};
-use headrace_proto::{BucketId, DriveId};
+use headrace_proto::{BucketId, DriveId, unix_ms};
 
-use super::allowance::Allowance;
+use super::quota::BucketSpace;
+use crate::contents::{Contents, InFlight};
 use crate::drive::Drive;
 use crate::record::PAGE_BYTES;
 use crate::segment::{Pass, Segment, SegmentId, Stream};
@@ -18,6 +19,8 @@ use crate::{DriveState, WhenFull};
 pub const SEGMENT_UNITS: usize = 16;
 /// Reclaiming keeps this much free beyond the reserve, so that writers seldom wait for it.
 pub const HEADROOM_UNITS: usize = 2 * SEGMENT_UNITS;
+/// Where many buckets share a drive, segments are smaller, so that each bucket's equal part has this many.
+const SEGMENTS_PER_BUCKET: usize = 4;
 /// Copies may leave the last units of a few segments partly empty.
 const RESERVE_SLACK_UNITS: usize = 3;
 
@@ -47,6 +50,8 @@ pub struct DriveSpace {
     pub wanted: Option<(usize, Lack)>,
     /// Segments that could not be emptied, and are left alone until something changes.
     pub stuck: HashSet<SegmentId>,
+    /// How many segments have been freed.
+    pub freed: u64,
 }
 
 /// One bucket's segments on one drive.
@@ -64,25 +69,6 @@ pub struct Open {
     pub tail: Vec<u8>,
 }
 
-#[derive(Default)]
-pub struct BucketSpace {
-    pub quota_bytes: Option<u64>,
-    pub when_full: WhenFull,
-    /// The lengths of its segments.
-    pub used_bytes: u64,
-    pub allowance: Allowance,
-    /// What the first of its waiting writers needs.
-    pub wanted: Option<(usize, Lack)>,
-    pub line: Arc<tokio::sync::Mutex<()>>,
-}
-
-impl BucketSpace {
-    /// A quota is freed in steps of this size.
-    pub fn segment_limit(&self) -> u64 {
-        self.quota_bytes.map_or(u64::MAX, |quota| (quota / 32).max(4 * PAGE_BYTES as u64))
-    }
-}
-
 #[derive(Clone, Copy)]
 pub struct Request {
     pub bucket: BucketId,
@@ -94,8 +80,9 @@ pub struct Request {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Source {
-    /// A new chunk. After a failed write it avoids that drive if it can.
-    Writer { avoid: Option<DriveId> },
+    /// A new chunk. After a failed write it avoids that drive if it can. One that `is_moving` from another node is
+    /// counted against the quota there.
+    Writer { avoid: Option<DriveId>, is_moving: bool },
     /// Copied within a drive. It may use the reserve, and is already counted against the quota.
     Carried(DriveId),
     /// Copied off a drive that is being removed.
@@ -115,6 +102,7 @@ pub struct Placement {
     /// What lies between the start of the page and `offset`, and must be written again.
     pub tail: Vec<u8>,
     _writing: Pass,
+    _counted: Option<InFlight>,
 }
 
 /// Where a request would go on one drive.
@@ -129,7 +117,7 @@ impl DriveSpace {
     pub fn new(drive: Arc<Drive>) -> Self {
         let (free, reserve_units) = (drive.layout.units().collect(), SEGMENT_UNITS + RESERVE_SLACK_UNITS);
         let (logs, stuck) = Default::default();
-        Self { drive, free, logs, reserve_units, turns: 0.0, reclaiming: None, wanted: None, stuck }
+        Self { drive, free, logs, reserve_units, turns: 0.0, reclaiming: None, wanted: None, stuck, freed: 0 }
     }
 
     pub fn is_serving(&self) -> bool {
@@ -163,7 +151,8 @@ impl DriveSpace {
             let continues = request.packed && !tail.is_empty();
             let offset = if continues { segment.len() } else { segment.len().next_multiple_of(PAGE_BYTES) };
             let (units, total_units) = (segment.unit_count(), self.units_for(offset + request.bytes));
-            if total_units <= units || units < SEGMENT_UNITS {
+            let part_units = self.drive.layout.units().len() / self.logs.len();
+            if total_units <= units || units < (part_units / SEGMENTS_PER_BUCKET).clamp(2, SEGMENT_UNITS) {
                 return Fit { offset: Some(offset), new_units: total_units - units, total_units };
             }
         }
@@ -224,13 +213,13 @@ impl State {
         &mut self,
         request: &Request,
         leave_bytes: usize,
-        open_segment: impl FnOnce(&mut u64, &Arc<Drive>) -> Arc<Segment>,
+        open_segment: impl FnOnce(&mut u64, &Arc<Drive>, Arc<Contents>) -> Arc<Segment>,
     ) -> Result<Placement, Lack> {
         self.may_evict = true;
         let bucket = self.buckets.entry(request.bucket).or_default();
         let is_new = matches!(request.source, Source::Writer { .. });
-        let padded_bytes = (request.bytes + PAGE_BYTES) as u64;
-        if is_new && bucket.quota_bytes.is_some_and(|quota| bucket.used_bytes + padded_bytes > quota) {
+        let is_moving = matches!(request.source, Source::Writer { is_moving: true, .. });
+        if is_new && !is_moving && bucket.quota_bytes.is_some() && !bucket.has_quota_for(request.bytes, unix_ms()) {
             return Err(Lack::Quota);
         }
         let segment_limit = bucket.segment_limit();
@@ -239,7 +228,7 @@ impl State {
         let log = space.logs.entry(request.bucket).or_default();
         let open = &mut log.open[request.stream as usize];
         if fit.offset.is_none() {
-            let segment = open_segment(&mut self.last_sequence, &space.drive);
+            let segment = open_segment(&mut self.last_sequence, &space.drive, bucket.contents.clone());
             log.segments.push_back(segment.clone());
             *open = Some(Open { segment, tail: Vec::new() });
         }
@@ -253,8 +242,12 @@ impl State {
         if is_new {
             bucket.allowance.earn(request.bytes, bucket.used_bytes);
         }
+        if is_moving {
+            bucket.copied_bytes += request.bytes as u64;
+        }
+        let counted = is_new.then(|| bucket.contents.count_in_flight(request.bytes));
         let writing = segment.writers.enter().expect("a segment is closed before its writers are drained");
-        Ok(Placement { segment, offset, tail, _writing: writing })
+        Ok(Placement { segment, offset, tail, _writing: writing, _counted: counted })
     }
 }
 
@@ -264,7 +257,8 @@ fn choose_drive(
     segment_limit: u64,
     leave_bytes: usize,
 ) -> Result<(usize, Fit), Lack> {
-    let avoided = |space: &DriveSpace| request.source == Source::Writer { avoid: Some(space.drive.id) };
+    let avoided =
+        |space: &DriveSpace| matches!(request.source, Source::Writer { avoid, .. } if avoid == Some(space.drive.id));
     let has_other = drives.iter().any(|space| space.is_serving() && !avoided(space));
     let (mut best, mut lack) = (None, Lack::Drive);
     for (position, space) in drives.iter_mut().enumerate() {

@@ -6,19 +6,20 @@ use std::time::Duration;
 
 use headrace_proto::BucketId;
 
-use super::state::{BucketSpace, DriveSpace, HEADROOM_UNITS, Lack, SEGMENT_UNITS, State};
-use crate::record::{MAX_FOOTPRINT_BYTES, PAGE_BYTES};
+use super::quota::BucketSpace;
+use super::state::{DriveSpace, HEADROOM_UNITS, Lack, Log, SEGMENT_UNITS, State};
 use crate::segment::{Segment, Stream};
 use crate::{DriveState, WhenFull};
 
 /// A segment that is at most this live is always compacted: that costs no more than carrying does.
-const CHEAP_LIVE_PERCENT: usize = 20;
-/// Up to this it is compacted where the alternative is worse: refusing a write, or evicting though there is room.
-const DEAR_LIVE_PERCENT: usize = 75;
-/// There is room while live chunks take less than this much of a drive or a quota.
-const ROOMY_PERCENT: u64 = 60;
+const CHEAP_LIVE_PERCENT: u64 = 20;
+/// Up to this it is compacted where the alternative is worse: refusing a write, evicting though there is room, or
+/// evicting while expired chunks stay.
+const DEAR_LIVE_PERCENT: u64 = 85;
+/// There is room while live chunks take less than this much of a drive.
+const ROOMY_PERCENT: u64 = 75;
 /// Evicting a segment that is this pinned frees too little.
-const SKIP_PINNED_PERCENT: usize = 90;
+const SKIP_PINNED_PERCENT: u64 = 90;
 
 /// Hot segments stay this many times as long. With a full allowance they then take up to half of a bucket's space.
 const HOT_LIFETIMES: u64 = 4;
@@ -39,6 +40,8 @@ pub enum Plan {
     Discard,
 }
 
+/// A bucket, after how many bytes it is over its share.
+type Ranked<'a> = (i64, BucketId, &'a BucketSpace);
 type Choice<'a> = Option<(&'a Arc<Segment>, Plan)>;
 
 impl State {
@@ -75,21 +78,20 @@ impl State {
         let bucket = &self.buckets[&id];
         let keeps = bucket.when_full == WhenFull::Keep;
         let is_prompt = |space: &DriveSpace| space.is_serving() && !space.is_held_up_for(PASSED_OVER_AFTER);
-        // Copies count twice until their segment is freed. A drain takes too long for writers to wait for that.
+        // One segment at a time may be enough. A slow drive or a drain takes too long for writers to wait for it.
         let is_under_way = |space: &DriveSpace| space.is_reclaiming(id) && (keeps || is_prompt(space));
-        if !bucket.is_short_of_quota() || self.drives.iter().any(is_under_way) {
+        let must_evict = bucket.must_evict_for_quota(now_ms);
+        if !(must_evict || bucket.has_too_much_garbage(now_ms)) || self.drives.iter().any(is_under_way) {
             return None;
         }
-        let quota = bucket.quota_bytes?;
         [is_prompt, DriveSpace::is_serving].into_iter().find_map(|is_eligible: fn(&DriveSpace) -> bool| {
             let logs = self.drives.iter().filter_map(|space| Some((space, space.logs.get(&id)?)));
             let segments = (logs.filter(|(space, _)| is_eligible(space)))
                 .flat_map(|(space, log)| log.segments.iter().filter(|segment| space.may_free(segment)));
-            wasteful(segments.clone(), quota, |_| keeps, now_ms).or_else(|| match keeps {
-                // Only a lowered quota takes from a bucket that keeps.
-                true if bucket.used_bytes <= quota + bucket.segment_limit() => None,
-                _ => self.first_to_evict(segments, bucket),
-            })
+            match must_evict {
+                true => self.first_to_evict(segments, bucket, now_ms),
+                false => least_live(segments, |_| DEAR_LIVE_PERCENT, now_ms),
+            }
         })
     }
 
@@ -102,16 +104,27 @@ impl State {
             bucket.when_full == WhenFull::Keep && bucket.wanted.is_some()
         };
         let segments = space.segments().filter(|segment| space.may_free(segment));
-        if let Some(found) = wasteful(segments, space.drive.layout.capacity_bytes, is_refused, now_ms) {
-            return Some(found);
-        }
-        let ranked = self.by_excess();
+        let live_bytes: u64 = segments.clone().map(|segment| segment.contents.live_bytes(now_ms)).sum();
+        let is_roomy = live_bytes < space.drive.layout.capacity_bytes / 100 * ROOMY_PERCENT;
+        let most_live = |segment: &Segment| {
+            let has_expired = percent_of(segment, segment.contents.expired_bytes(now_ms)) >= 100 - DEAR_LIVE_PERCENT;
+            if is_roomy || has_expired || is_refused(segment.bucket) { DEAR_LIVE_PERCENT } else { CHEAP_LIVE_PERCENT }
+        };
+        least_live(segments, most_live, now_ms).or_else(|| {
+            // What was written last goes only if no bucket that is over its share has anything older.
+            let ranked = self.by_excess(now_ms);
+            [2, 1, 0].into_iter().find_map(|spared| self.fair_victim(space, &ranked, spared, now_ms))
+        })
+    }
+
+    /// A segment of the bucket that is furthest over its share, other than the `spared` that it has written last.
+    fn fair_victim<'a>(&self, space: &'a DriveSpace, ranked: &[Ranked], spared: usize, now_ms: u64) -> Choice<'a> {
         let margin = (2 * SEGMENT_UNITS * space.drive.unit_bytes()) as i64;
         let waiters = ranked.iter().filter_map(|&(excess, _, bucket)| match bucket.wanted? {
             (bytes, Lack::Room) => Some((excess + bytes as i64, bucket.when_full)),
             _ => None,
         });
-        for &(excess, id, bucket) in &ranked {
+        for &(excess, id, bucket) in ranked.iter().take_while(|(excess, ..)| spared == 0 || *excess >= 0) {
             let Some(log) = space.logs.get(&id) else { continue };
             if bucket.when_full == WhenFull::Keep {
                 let owes_a_waiter = excess > 0 && waiters.clone().any(|(theirs, _)| excess > theirs + margin);
@@ -123,7 +136,8 @@ impl State {
                     (false, false) => continue,
                 }
             }
-            if let Some(found) = self.first_to_evict(log.segments.iter().filter(|it| space.may_free(it)), bucket) {
+            let segments = log.all_but_newest(if bucket.when_full == WhenFull::Keep { 0 } else { spared });
+            if let Some(found) = self.first_to_evict(segments.filter(|it| space.may_free(it)), bucket, now_ms) {
                 return Some(found);
             }
         }
@@ -131,8 +145,13 @@ impl State {
     }
 
     /// The oldest segment; but a bucket that keeps gives up its newest, so that the rest of it stays as it is.
-    fn first_to_evict<'a>(&self, segments: impl Iterator<Item = &'a Arc<Segment>>, bucket: &BucketSpace) -> Choice<'a> {
-        let segments = segments.filter(|it| 100 * it.contents.pinned_bytes() < SKIP_PINNED_PERCENT * it.len().max(1));
+    fn first_to_evict<'a>(
+        &self,
+        segments: impl Iterator<Item = &'a Arc<Segment>>,
+        bucket: &BucketSpace,
+        now_ms: u64,
+    ) -> Choice<'a> {
+        let segments = segments.filter(|it| percent_of(it, it.contents.pinned_bytes(now_ms)) < SKIP_PINNED_PERCENT);
         let age = |segment: &&Arc<Segment>| {
             (self.last_sequence - segment.sequence) * if segment.stream == Stream::Hot { 1 } else { HOT_LIFETIMES }
         };
@@ -143,37 +162,35 @@ impl State {
         chosen.map(|segment| (segment, Plan::Evict))
     }
 
-    /// The buckets that use or want space, with how far each is over its share, furthest first.
-    fn by_excess(&self) -> Vec<(i64, BucketId, &BucketSpace)> {
+    /// The buckets that use or want space, furthest over its share first. They share what pins leave.
+    fn by_excess(&self, now_ms: u64) -> Vec<Ranked<'_>> {
+        let unpinned = |bucket: &BucketSpace, bytes: u64| bytes.saturating_sub(bucket.contents.pinned_bytes(now_ms));
         let active = self.buckets.iter().filter(|(_, bucket)| bucket.used_bytes > 0 || bucket.wanted.is_some());
         let buckets = active.clone().map(|(_, bucket)| bucket);
         // The drives are full, so what is used is what there is to share.
-        let total: f64 = buckets.clone().map(|bucket| bucket.used_bytes as f64).sum();
-        let quota = |bucket: &BucketSpace| bucket.quota_bytes.map(|quota| (quota as f64).min(total));
+        let total: f64 = buckets.clone().map(|bucket| unpinned(bucket, bucket.used_bytes) as f64).sum();
+        let quota = |bucket: &BucketSpace| Some((unpinned(bucket, bucket.share_bytes()?) as f64).min(total));
         let quotas: f64 = buckets.clone().filter_map(quota).sum();
         let others = buckets.clone().filter(|bucket| bucket.quota_bytes.is_none()).count() as f64;
         // If the quotas leave nothing, the others ask for an equal part, and all shares shrink to fit.
         let part = if quotas < total { (total - quotas) / others.max(1.0) } else { total / buckets.count() as f64 };
         let scale = (total / (quotas + part * others).max(1.0)).min(1.0);
-        let excess = |bucket: &BucketSpace| bucket.used_bytes as i64 - (quota(bucket).unwrap_or(part) * scale) as i64;
+        let excess = |bucket: &BucketSpace| {
+            unpinned(bucket, bucket.used_bytes) as i64 - (quota(bucket).unwrap_or(part) * scale) as i64
+        };
         let mut ranked: Vec<_> = active.map(|(id, bucket)| (excess(bucket), *id, bucket)).collect();
         ranked.sort_unstable_by_key(|&(excess, ..)| Reverse(excess));
         ranked
     }
 }
 
-impl BucketSpace {
-    fn is_short_of_quota(&self) -> bool {
-        let Some(quota) = self.quota_bytes else { return false };
-        let needed = match self.wanted {
-            Some((bytes, Lack::Quota)) => (bytes + PAGE_BYTES) as u64,
-            // Freeing ahead of the writers would take too large a part of a small quota.
-            _ if self.when_full == WhenFull::Evict && self.segment_limit() > MAX_FOOTPRINT_BYTES as u64 => {
-                self.segment_limit()
-            }
-            _ => 0,
-        };
-        self.used_bytes + needed > quota
+impl Log {
+    /// Leaves out the last `count` segments that writers have filled.
+    fn all_but_newest(&self, count: usize) -> impl Iterator<Item = &Arc<Segment>> {
+        let is_fresh = |segment: &&Arc<Segment>| segment.stream == Stream::Fresh;
+        let newest = self.segments.iter().rev().filter(is_fresh).take(count);
+        let first_left_out = newest.last().map_or(u64::MAX, |segment| segment.sequence);
+        self.segments.iter().filter(move |segment| !is_fresh(segment) || segment.sequence < first_left_out)
     }
 }
 
@@ -183,23 +200,20 @@ impl DriveSpace {
     }
 }
 
-/// The segment with the least live data, if compacting it is better than evicting.
-fn wasteful<'a>(
-    segments: impl Iterator<Item = &'a Arc<Segment>> + Clone,
-    capacity_bytes: u64,
-    is_refused: impl Fn(BucketId) -> bool,
+fn percent_of(segment: &Segment, bytes: u64) -> u64 {
+    100 * bytes / segment.len().max(1) as u64
+}
+
+/// The segment with the least live data, of those that are at most `most_percent` live.
+fn least_live<'a>(
+    segments: impl Iterator<Item = &'a Arc<Segment>>,
+    most_percent: impl Fn(&Segment) -> u64,
     now_ms: u64,
 ) -> Choice<'a> {
-    let live_bytes: u64 = segments.clone().map(|segment| segment.contents.live_bytes(now_ms) as u64).sum();
-    let is_roomy = live_bytes < capacity_bytes / 100 * ROOMY_PERCENT;
-    let limit = |segment: &Segment| match is_roomy || is_refused(segment.bucket) {
-        true => DEAR_LIVE_PERCENT,
-        false => CHEAP_LIVE_PERCENT,
-    };
     // What is still being written is not counted as live yet.
     (segments.filter(|segment| segment.writers.is_empty()))
-        .map(|segment| (100 * segment.contents.live_bytes(now_ms) / segment.len().max(1), segment))
-        .filter(|(percent, segment)| *percent <= limit(segment))
+        .map(|segment| (percent_of(segment, segment.contents.live_bytes(now_ms)), segment))
+        .filter(|(percent, segment)| *percent <= most_percent(segment))
         .min_by_key(|(percent, segment)| (*percent, segment.sequence))
         .map(|(_, segment)| (segment, Plan::Compact))
 }

@@ -10,16 +10,19 @@ const OTHER: BucketId = BucketId(8);
 
 fn limit(client: &Client, quota_bytes: Option<usize>, when_full: WhenFull) {
     let quota_bytes = quota_bytes.map(|bytes| bytes as u64);
-    client.0.set_buckets(&[BucketPolicy { id: BUCKET, quota_bytes, when_full }]);
+    client.0.set_buckets(&[BucketPolicy { id: BUCKET, share: None, quota_bytes, when_full }]);
 }
 
 /// Puts until the first refusal, and returns what was stored.
 async fn put_until_full(client: &Client, prefix: &str, size: usize, pinned: bool) -> Vec<Object> {
     let mut stored = Vec::new();
     loop {
-        let mut object = Object::new(BUCKET, format!("{prefix}{}", stored.len()), size);
-        object.head.pinned = pinned;
-        match client.put(&object).await {
+        let object = Object::new(BUCKET, format!("{prefix}{}", stored.len()), size);
+        let put = async {
+            client.put(&object).await?;
+            client.0.write_head(object.change(Change::Update(Head { pinned, ..object.head }))).await.map(drop)
+        };
+        match put.await {
             Ok(()) => stored.push(object),
             Err(error) if error.kind() == Kind::Full => return stored,
             Err(error) => panic!("{error}"),
@@ -109,13 +112,29 @@ fn a_quota_is_a_ceiling_that_can_be_lowered() {
         let mut objects = Vec::new();
         for round in 0..30 {
             objects.extend(client.put_many(BUCKET, &format!("{round}/"), 50, 20 * KIB).await);
-            assert!(client.0.usage()[&BUCKET].drive_bytes <= 10 * MIB as u64);
+            assert!(client.0.usage()[&BUCKET].live_bytes <= 10 * MIB as u64);
         }
         assert!(client.count_hits(&objects).await * 20 * KIB > 8 * MIB);
         limit(&client, Some(2 * MIB), WhenFull::Evict);
         assert_eq!(client.put(&Object::new(BUCKET, "huge", 3 * MIB)).await.unwrap_err().kind(), Kind::Full);
     });
-    eventually("the bucket shrinks", || rig.store().usage()[&BUCKET].drive_bytes <= 2 * MIB as u64);
+    eventually("the bucket shrinks", || rig.store().usage()[&BUCKET].live_bytes <= 2 * MIB as u64);
+}
+
+#[test]
+fn overwrites_in_a_nearly_full_quota_lose_nothing_and_their_garbage_is_compacted() {
+    let rig = Rig::started(&[CAPACITY]);
+    rig.run(async |client| {
+        limit(&client, Some(10 * MIB), WhenFull::Evict);
+        let (mut objects, mut random) = (client.put_many(BUCKET, "", 450, 20 * KIB).await, fastrand::Rng::with_seed(1));
+        for _ in 0..1500 {
+            let number = random.usize(..objects.len());
+            objects[number] = Object::new(BUCKET, number, 20 * KIB);
+            client.put(&objects[number]).await.unwrap();
+        }
+        assert_eq!(client.count_hits(&objects).await, 450);
+    });
+    eventually("it takes at most a quarter more", || rig.store().usage()[&BUCKET].drive_bytes <= 25 * MIB as u64 / 2);
 }
 
 #[test]
@@ -175,14 +194,27 @@ fn the_oldest_empty_objects_are_evicted_unless_pinned_or_kept() {
     eventually("the oldest are evicted", || count(&rig) <= LIMIT + 1 && !has(&rig, 1));
     assert!(has(&rig, 0) && (LIMIT..3 * LIMIT / 2).all(|age| has(&rig, age)));
 
-    rig.store().set_buckets(&[BucketPolicy { id: BUCKET, quota_bytes: Some(MIB as u64), when_full: WhenFull::Evict }]);
+    rig.store().set_buckets(&[BucketPolicy {
+        id: BUCKET,
+        share: None,
+        quota_bytes: Some(MIB as u64),
+        when_full: WhenFull::Evict,
+    }]);
     eventually("a lowered quota takes more", || count(&rig) <= 257);
     rig.store().check_room_for_empty_object(BUCKET).unwrap();
     rig.restart().unwrap();
-    rig.store().set_buckets(&[BucketPolicy { id: BUCKET, quota_bytes: Some(MIB as u64), when_full: WhenFull::Keep }]);
+    rig.store().set_buckets(&[BucketPolicy {
+        id: BUCKET,
+        share: None,
+        quota_bytes: Some(MIB as u64),
+        when_full: WhenFull::Keep,
+    }]);
     put(&rig, 1..100, false).unwrap();
     assert_eq!(rig.store().check_room_for_empty_object(BUCKET).unwrap_err().kind(), Kind::Full);
-    assert_eq!(put(&rig, 100..400, true).unwrap_err().kind(), Kind::Full, "pins are limited too");
+    let may_pin = || block_on(rig.store().check_room_for_empty_pin(BUCKET)).is_ok();
+    assert!(may_pin());
+    put(&rig, 100..400, true).unwrap();
+    assert!(!may_pin(), "pins are limited too");
     assert!((0..100).all(|age| has(&rig, age)));
 }
 

@@ -157,7 +157,8 @@ fn a_drive_that_hangs_holds_up_only_its_own_transfers_and_is_not_taken_out() {
 #[test]
 fn a_bucket_at_its_quota_takes_writes_while_one_of_its_drives_hangs() {
     let (rig, switches) = faulty(&[64 * MIB, 64 * MIB]);
-    let policy = BucketPolicy { id: BUCKET, quota_bytes: Some(16 * MIB as u64), when_full: WhenFull::Evict };
+    let policy =
+        BucketPolicy { id: BUCKET, share: None, quota_bytes: Some(16 * MIB as u64), when_full: WhenFull::Evict };
     rig.store().set_buckets(&[policy]);
     let objects = rig.run(async |client| client.put_many(BUCKET, "old", 12, MIB).await);
     std::thread::scope(|scope| {
@@ -184,17 +185,21 @@ fn a_bucket_at_its_quota_takes_writes_while_one_of_its_drives_hangs() {
 
 #[test]
 fn a_write_that_only_a_hung_drive_could_make_room_for_is_refused() {
-    let (rig, switches) = faulty(&[64 * MIB]);
-    let policy = BucketPolicy { id: BUCKET, quota_bytes: Some(5 * MIB as u64), when_full: WhenFull::Evict };
-    rig.store().set_buckets(&[policy]);
-    let oldest = rig.run(async |client| client.put_many(BUCKET, "", 1, 3 * MIB).await).remove(0);
+    let (rig, switches) = faulty(&[32 * MIB]);
+    let objects = rig.run(async |client| client.put_many(BUCKET, "old", 40, MIB).await);
     std::thread::scope(|scope| {
-        let _hang = switches.hang();
-        scope.spawn(|| rig.run(async move |client| drop(client.0.read(oldest.chunk(0), 1..2).await)));
-        eventually("the read hangs", || switches.hung.load(SeqCst) > 0);
-        let put = scope.spawn(|| rig.run(async |client| client.put(&Object::new(BUCKET, "new", 3 * MIB)).await));
-        eventually("the put ends", || put.is_finished());
-        assert!(put.join().unwrap().unwrap_err().message().contains("too slow"));
+        let (rig, _hang) = (&rig, switches.hang());
+        let reads = async move |client: Client| {
+            join_all(objects.iter().map(|object| client.0.read(object.chunk(0), 1..2))).await;
+        };
+        scope.spawn(|| rig.run(reads));
+        eventually("the reads hang", || switches.hung.load(SeqCst) > 0);
+        // The first ones take the space that is free, and hang.
+        let put = |key| scope.spawn(move || rig.run(async move |it| it.put(&Object::new(BUCKET, key, 3 * MIB)).await));
+        let puts = ["a", "b", "c", "d"].map(put);
+        eventually("a put ends", || puts.iter().any(|put| put.is_finished()));
+        let ended = puts.into_iter().find(|put| put.is_finished()).unwrap();
+        assert!(ended.join().unwrap().unwrap_err().message().contains("too slow"));
     });
 }
 
