@@ -1,7 +1,7 @@
 # The comment above a value describes it, and a line that starts with @schema narrows it.
 # After a change, run helm/generate.py to rewrite values.schema.json and README.md.
 
-# How many nodes hold each object; this is not the number of pods. Fixed at install.
+# How many nodes hold each object; this is not the number of pods. An upgrade changes it while the cluster serves.
 # @schema {minimum: 1, maximum: 3}
 replicas: 1
 # Each node's memory for transfers and for the chunks that are read most.
@@ -157,7 +157,7 @@ etcd:
   # Each member's resources.
   # @schema {type: object}
   resources:
-    requests: {cpu: 100m, memory: 128Mi}
+    requests: {cpu: 100m, memory: 512Mi}
   # The machines that it may run on.
   nodeSelector: {}
   # The taints that it tolerates.

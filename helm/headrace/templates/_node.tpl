@@ -40,6 +40,7 @@ spec:
         - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
         - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
         - {name: MACHINE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+        - {name: HEADRACE_REPLICAS, valueFrom: {configMapKeyRef: {name: {{ include "headrace.name" . }}-replicas, key: replicas}}}
         {{- include "headrace.clientEnv" (list . "") | nindent 8 }}
         {{- with .Values.etcd.userSecret }}
         - {name: HEADRACE_ETCD_USER, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: username}}}
@@ -139,7 +140,6 @@ spec:
 - --data-dir=/data
 - --listen=$(POD_IP):{{ .Values.network.port }}
 - --name={{ ternary "$(MACHINE)" "$(POD_NAME)" $onHost }}
-- --replicas={{ .Values.replicas }}
 - --memory={{ include "headrace.mebibytes" .Values.memory }}MiB
 - --grace={{ .Values.grace }}
 - --log-format={{ .Values.log.format }}

@@ -76,6 +76,28 @@ podAntiAffinity:
 {{- end }}
 {{- end -}}
 
+{{/* (list $ NAME SCRIPT): the spec of a pod that runs the CLI once, as root. */}}
+{{- define "headrace.commandPod" -}}
+{{- $chart := first . -}}
+{{- include "headrace.podSettings" (list $chart $chart.Values.pod) }}
+restartPolicy: Never
+containers:
+  - name: {{ index . 1 }}
+    {{- include "headrace.image" $chart | nindent 4 }}
+    command: [sh, -ec, {{ last . | quote }}]
+    env:
+      {{- include "headrace.clientEnv" (list $chart "") | nindent 6 }}
+    terminationMessagePolicy: FallbackToLogsOnError
+    securityContext:
+      {{- include "headrace.restricted" $chart | nindent 6 }}
+    {{- if $chart.Values.tls.enabled }}
+    volumeMounts:
+      {{- include "headrace.secretMount" "tls" | nindent 6 }}
+volumes:
+  {{- include "headrace.secretVolume" (list $chart "tls" "ca.crt") | nindent 2 }}
+    {{- end }}
+{{- end -}}
+
 {{/* (list $ KEY FILE...): a volume named KEY with those files of its Secret. A missing one stops the pod, by name. */}}
 {{- define "headrace.secretVolume" -}}
 - name: {{ index . 1 }}

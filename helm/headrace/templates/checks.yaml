@@ -81,7 +81,6 @@
 {{- end }}
 
 {{- $fixed := dict
-  "replicas" (toString .Values.replicas)
   "workload.kind" .Values.workload.kind
   "etcd.prefix" .Values.etcd.prefix
   "etcd.members" (ternary (toString .Values.etcd.members) "" .Values.etcd.bundled)

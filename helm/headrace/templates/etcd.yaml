@@ -42,8 +42,11 @@ spec:
             - --heartbeat-interval=500
             - --election-timeout=2500
             # Each map is kept until it is compacted.
-            - --auto-compaction-mode=revision
-            - --auto-compaction-retention=100
+            - --auto-compaction-mode=periodic
+            - --auto-compaction-retention=10s
+            # The log is freed only at a snapshot, and an entry with a map has up to 500 KiB.
+            - --snapshot-count=100
+            - --max-snapshots=2
             {{- range list "" "peer-" }}
             - --{{ . }}client-cert-auth
             - --{{ . }}trusted-ca-file=/etc/headrace/etcd/ca.crt
@@ -52,6 +55,8 @@ spec:
             {{- end }}
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            # How much of the log stays in memory. A variable, since an etcd that lacks the flag then still starts.
+            - {name: ETCD_EXPERIMENTAL_SNAPSHOT_CATCHUP_ENTRIES, value: "100"}
           ports:
             - {name: client, containerPort: 2379}
             - {name: peer, containerPort: 2380}

@@ -6,19 +6,4 @@ metadata:
   annotations:
     helm.sh/hook: test
 spec:
-  {{- include "headrace.podSettings" (list . .Values.pod) | nindent 2 }}
-  restartPolicy: Never
-  containers:
-    - name: test
-      {{- include "headrace.image" . | nindent 6 }}
-      command: [sh, -ec, "headrace bench --working-set 8MiB --depth 2 --duration 1s --compare-every 1; headrace status"]
-      env:
-        {{- include "headrace.clientEnv" (list . "") | nindent 8 }}
-      securityContext:
-        {{- include "headrace.restricted" . | nindent 8 }}
-      {{- if .Values.tls.enabled }}
-      volumeMounts:
-        {{- include "headrace.secretMount" "tls" | nindent 8 }}
-  volumes:
-    {{- include "headrace.secretVolume" (list . "tls" "ca.crt") | nindent 4 }}
-      {{- end }}
+  {{- include "headrace.commandPod" (list . "test" "headrace bench --working-set 8MiB --depth 2 --duration 1s --compare-every 1; headrace status") | nindent 2 }}
