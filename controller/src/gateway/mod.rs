@@ -1,6 +1,7 @@
 //! `headrace s3-gateway`, which lets S3 clients read from Headrace, and `headrace s3-credentials`.
 
 mod access;
+mod controls;
 mod download;
 mod memory;
 mod service;
@@ -14,7 +15,6 @@ use headrace::{Client, peer::tls};
 use hyper::{Method, Request, body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use s3s::{
-    Body,
     config::{S3Config, StaticConfigProvider},
     s3_error,
     service::{S3Service, S3ServiceBuilder},
@@ -136,7 +136,7 @@ async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, service: S3Servic
         let service = service.clone();
         async move {
             if [Method::GET, Method::HEAD].contains(request.method()) {
-                return service.call(request.map(Into::into)).await.map(|response| response.map(escape_controls));
+                return service.call(request.map(Into::into)).await.map(|response| response.map(controls::unmark));
             }
             let refusal = s3_error!(AccessDenied, "This gateway is read-only; write with Headrace's CLI or SDK");
             Ok(refusal.to_http_response().expect("a fixed error always encodes"))
@@ -144,15 +144,6 @@ async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, service: S3Servic
     });
     let mut http = http1::Builder::new();
     Ok(http.timer(TokioTimer::new()).header_read_timeout(STALL).serve_connection(TokioIo::new(stream), service).await?)
-}
-
-/// Writes the control characters in an XML body as references, as S3 does. s3s leaves them bare, and a parser then
-/// reads a key's `\r` as `\n`. Objects pass untouched, because they are streams.
-fn escape_controls(body: Body) -> Body {
-    let is_control = |byte: &u8| *byte < b' ' && !b"\t\n".contains(byte);
-    let Some(xml) = body.bytes().filter(|xml| xml.iter().any(is_control)) else { return body };
-    let escaped = |byte: &u8| if is_control(byte) { format!("&#x{byte:x};").into_bytes() } else { vec![*byte] };
-    xml.iter().flat_map(escaped).collect::<Vec<_>>().into()
 }
 
 pub async fn print_credentials(client: &Client, output: Output) -> Result<Outcome> {

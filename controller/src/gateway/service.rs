@@ -270,7 +270,7 @@ fn modified(head: &Head) -> Timestamp {
 }
 
 fn encoded(text: Option<String>, encoding: &Option<EncodingType>) -> Option<String> {
-    text.map(|text| if encoding.is_some() { escape(&text) } else { text })
+    text.map(|text| if encoding.is_some() { escape(&text) } else { super::controls::mark(&text) })
 }
 
 fn escape(text: &str) -> String {

@@ -105,9 +105,12 @@ def test_a_listing_that_is_not_url_encoded_escapes_control_characters(node, s3, 
         return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url).read()
 
     keys, names = keys_of(node), ["a\tb", "a\nb", "a\r\nb", "a\rb"]
-    bucket.put_many(dict.fromkeys([*names, "b\x01"], b"\r\x01"))
+    bucket.put_many(dict.fromkeys([*names, "b\x01", "c\uffff#x1;"], b"\r\x01"))
     assert [key.text for key in ElementTree.fromstring(page("a")).findall(".//{*}Key")] == names
     assert b"<Key>b&#x1;</Key>" in page("b")
+    assert b"<Key>c&#xffff;#x1;</Key>" in page("c")
+    with pytest.raises(s3.exceptions.NoSuchKey):
+        s3.get_object(Bucket=bucket.name, Key="missing\x01")
     assert s3.get_object(Bucket=bucket.name, Key="b\x01")["Body"].read() == b"\r\x01"
 
 
