@@ -59,7 +59,9 @@ def make_model(folder: Path, hidden: int, layers: int, device: str) -> Model:
         numbers = range(first, min(first + LAYERS_PER_SHARD, layers))
         shards.append({f"layers.{number}.{name}.weight": shape for number in numbers for name, shape in layer.items()})
     folder.mkdir()
-    size, samples, files = 0, {}, {}
+    size = 0
+    samples: dict[str, Any] = {}
+    files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         state = {name: torch.rand(shape, dtype=torch.bfloat16, device=device).cpu() for name, shape in shard.items()}
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"

@@ -62,7 +62,7 @@ def run(setup: Setup, arguments: argparse.Namespace, report: Report) -> None:
 
 def get_files(bucket: Any, keys: list[str]) -> list[Any]:
     """Into new memory, as a load is."""
-    return bucket.get_many(keys)
+    return list(bucket.get_many(keys))
 
 
 def stream(minio: Minio, keys: list[str]) -> dict[str, Any]:

@@ -57,7 +57,9 @@ def chart():
 def etcd(chart, tmp_path):
     (container,) = chart["template"]["spec"]["containers"]
     program, url = build(container["image"].rpartition(":")[2], tmp_path), free_url()
-    settings = [word for word in container["args"] if not re.match(r"--(name|data-dir|.*(url|cluster|cert|file))", word)]
+    settings = [
+        word for word in container["args"] if not re.match(r"--(name|data-dir|.*(url|cluster|cert|file))", word)
+    ]
     places = [f"--listen-client-urls={url}", f"--advertise-client-urls={url}", f"--listen-peer-urls={free_url()}"]
     variables = {one["name"]: one["value"] for one in container["env"] if "value" in one}
     command = [program, f"--data-dir={tmp_path / 'data'}", *places, *settings]
