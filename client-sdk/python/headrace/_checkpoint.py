@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 from typing import TYPE_CHECKING, NamedTuple
 
 from . import _safetensors
+from ._blocking import Bucket
 from ._errors import InvalidError, NoSuchKeyError
 from ._native import Call
 from ._safetensors import Stored
 
 if TYPE_CHECKING:
-    from ._blocking import Bucket
     from ._native import Head
 
 SUFFIX = ".safetensors"
@@ -30,13 +31,26 @@ class File(NamedTuple):
     metadata: dict[str, str]
 
 
+def check_place(bucket: object, path: object) -> None:
+    if not isinstance(bucket, Bucket):
+        raise TypeError(f"the bucket must come from headrace.Client().bucket(NAME), and is a {type(bucket).__name__}")
+    if not isinstance(path, str):
+        raise TypeError(f"a key or folder must be a str, not {type(path).__name__}")
+
+
 def find_files(bucket: Bucket, path: str) -> list[File]:
     """The current version of each file of a checkpoint. `path` is a file, an index or a folder."""
+    check_place(bucket, path)
+    if path.startswith("headrace://"):
+        raise InvalidError(f"{path!r} is a URL; give only the part after its bucket")
     head = bucket.stat(path) if path and not path.endswith("/") else None
-    if head is not None:
+    # Some tools mark a folder with an empty key of its name.
+    if head is not None and (head.size or path.endswith((SUFFIX, ".json"))):
         return _by_index(bucket, path, head) if path.endswith(".json") else _read_headers(bucket, {path: head})
     folder = path.rstrip("/") + "/" if path.rstrip("/") else ""
     keys = [entry.name for entry in bucket.list(folder, delimiter="/") if entry.head is not None]
+    # Hidden files belong to download tools, and to macOS.
+    keys = [key for key in keys if not key.removeprefix(folder).startswith(".")]
     indexes = [key for key in keys if key.endswith(INDEX_SUFFIX)]
     if folder + USUAL_INDEX in indexes:
         indexes = [folder + USUAL_INDEX]
@@ -45,12 +59,18 @@ def find_files(bucket: Bucket, path: str) -> list[File]:
     if len(indexes) > 1:
         raise InvalidError(f"{folder!r} has several indexes; give the key of one: {', '.join(map(repr, indexes))}")
     if indexes:
-        return _by_index(bucket, indexes[0], _heads(bucket, indexes)[indexes[0]])
-    keys = [key for key in keys if key.endswith(SUFFIX)]
-    if not keys:
+        files = _by_index(bucket, indexes[0], _heads(bucket, indexes)[indexes[0]])
+        # One of them is left over from an earlier upload, and transformers and vLLM would not take the same one.
+        if folder + USUAL_FILE in keys and all(file.key != folder + USUAL_FILE for file in files):
+            both = f"{folder + USUAL_FILE!r} and {indexes[0]!r}"
+            raise InvalidError(f"{both} are different models; delete the old one, or give the key of one")
+        return files
+    if not any(key.endswith(SUFFIX) for key in keys):
+        there = f"; it has {', '.join(map(repr, keys[:5]))}" if keys else ""
         raise NoSuchKeyError(
-            f"bucket {bucket.name!r} has no key {path!r}, nor any {SUFFIX} file in a folder of that name"
+            f"bucket {bucket.name!r} has no key {path!r}, nor any {SUFFIX} file in a folder of that name{there}"
         )
+    keys = [key for key in keys if key.endswith(SUFFIX)]
     _check_no_shard_is_missing(keys)
     files = _read_headers(bucket, _heads(bucket, keys))
     found_in: dict[str, str] = {}
@@ -80,7 +100,7 @@ def _by_index(bucket: Bucket, key: str, head: Head) -> list[File]:
     folder = key[: key.rfind("/") + 1]
     wanted: dict[str, set[str]] = {}
     for name, file_name in _safetensors.parse_index(key, bucket.read(key, head)).items():
-        wanted.setdefault(folder + file_name, set()).add(name)
+        wanted.setdefault(folder + posixpath.normpath(file_name), set()).add(name)
     listed = set().union(*wanted.values())
     files = []
     for file in _read_headers(bucket, _heads(bucket, sorted(wanted))):

@@ -120,7 +120,10 @@ def make_header(tensors: Sequence[tuple[str, str, Sequence[int]]], metadata: Map
         if dtype == "F4":
             shape = [*shape[:-1], 2 * math.prod(shape[-1:])]
         entries[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [start, end]}
-    text = json.dumps(entries, separators=(",", ":")).encode()
+    try:
+        text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        raise InvalidError(f"a name or the metadata is not valid Unicode ({error.reason}); use other text") from None
     # So that every tensor is aligned in a file that is mapped.
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER_BYTES:
@@ -182,7 +185,8 @@ def _resolve(tensor: Stored, selection: Any) -> tuple[list[range], tuple[int, ..
     ranges, shape = [], []
     for index, length in zip(indices, tensor.shape, strict=True):
         try:
-            if isinstance(index, bool):
+            # An array of one element would pass for an integer, although it means something else as an index.
+            if isinstance(index, bool) or getattr(index, "ndim", 0) > 0 or "bool" in str(getattr(index, "dtype", "")):
                 raise TypeError
             taken = range(length)[index if isinstance(index, slice) else operator.index(index)]
         except IndexError:

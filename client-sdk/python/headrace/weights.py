@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from . import _native
-from ._checkpoint import File, find_files
+from ._checkpoint import File, check_place, find_files
 from ._errors import AlreadyExistsError, InvalidError
 from ._safetensors import TYPES, Rows, Stored, make_header, plan_slice
 
@@ -38,7 +38,7 @@ class _Wanted(NamedTuple):
 
 
 class Checkpoint:
-    """One version of each file of a model. Reads raise GoneError once one is replaced or evicted."""
+    """One version of each file of a model. A read has that version's bytes, or raises GoneError."""
 
     def __init__(self, bucket: Bucket, path: str) -> None:
         """Reads and checks the headers. `path` is the key of a safetensors file or of an index, or a folder."""
@@ -152,6 +152,9 @@ def save(
     ttl: Time | None = None,
 ) -> None:
     """Stores tensors, from any devices, as one safetensors file. It appears whole or not at all."""
+    check_place(bucket, key)
+    if not isinstance(tensors, Mapping) or not isinstance(metadata, Mapping | None):
+        raise TypeError("the tensors and the metadata must be mappings, such as a model's state_dict()")
     dtypes = {getattr(torch, known.torch_name, None): dtype for dtype, known in TYPES.items()}
     for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor):

@@ -86,6 +86,8 @@ class StoredModel:
             for name, head in zip(names, heads, strict=True)
             if head is not None and (name.endswith(".safetensors") or head.size <= MAX_COPIED_BYTES)
         }
+        if not files and self.prefix and self.bucket.exists(self.prefix.rstrip("/")):
+            raise InvalidError(f"{self.url} is a file; name its folder")
         if not files:
             hint = f"store a model there with `headrace put -r {self.url.removeprefix(SCHEME)} FOLDER`"
             raise NoSuchKeyError(f"{self.url} holds no files; {hint}")

@@ -139,3 +139,33 @@ def test_what_cannot_be_saved_is_refused(node, client, bucket):
     weights.save(immutable, "key", {"a": torch.ones(2)})
     with pytest.raises(FileExistsError):
         weights.save(immutable, "key", {"a": torch.zeros(2)})
+
+
+def test_wrong_arguments_are_named(node, bucket):
+    state, of_asyncio = {"a": torch.ones(3, 2)}, node.client(headrace.AsyncClient).bucket(bucket.name)
+    weights.save(bucket, "key", state)
+    for call, words in [
+        (lambda: weights.save(of_asyncio, "other", state), "AsyncBucket"),
+        (lambda: weights.load(of_asyncio, "key"), "AsyncBucket"),
+        (lambda: weights.load(bucket, None), "must be a str"),
+        (lambda: weights.load(bucket, f"headrace://{bucket.name}/key"), "is a URL"),
+        (lambda: weights.save(bucket, "other", torch.nn.Linear(1, 1)), "state_dict"),
+        (lambda: weights.save(bucket, "other", {"\udc80": torch.ones(1)}), "not valid Unicode"),
+        (lambda: weights.load(bucket, "key", select=lambda *_: torch.tensor([2])), "slices and integers"),
+        (lambda: weights.load(bucket, "key", select=lambda *_: torch.tensor(True)), "slices and integers"),
+    ]:
+        with pytest.raises((headrace.InvalidError, TypeError), match=words):
+            call()
+    assert not bucket.exists("other")
+
+
+def test_a_folder_loads_beside_what_tools_leave_in_it(bucket):
+    state = {"a": noise(3)}
+    weights.save(bucket, "model/1.safetensors", state)
+    bucket.put_many({"model": b"", "model/._1.safetensors": b"junk"})
+    assert described(weights.load(bucket, "model")) == described(state)
+    bucket.put("model/model.safetensors.index.json", b'{"weight_map": {"a": "./1.safetensors"}}')
+    assert described(weights.load(bucket, "model")) == described(state)
+    weights.save(bucket, "model/model.safetensors", {"a": noise(3)})
+    with pytest.raises(headrace.InvalidError, match="different models"):
+        weights.load(bucket, "model")
