@@ -88,7 +88,7 @@ impl Store {
             let mut own: Vec<_> = segments.values().filter(|it| it.drive.id == drive.id).cloned().collect();
             own.sort_unstable_by_key(|segment| segment.sequence);
             if !drive.is_readable() {
-                let lost = ByteSize(own.iter().map(|segment| segment.contents.live_bytes(0) as u64).sum());
+                let lost = ByteSize(own.iter().map(|segment| segment.contents.live_bytes(0)).sum());
                 tracing::warn!(drive = %drive.id, path = ?drive.path, %lost, "a drive is gone; dropping what it held");
             }
             space.add_drive(drive.clone(), own);
