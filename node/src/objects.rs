@@ -52,6 +52,10 @@ impl Node {
 
     /// [`Self::head`] for a client whose map has `epoch`.
     pub async fn head_for_client(&self, bucket: &BucketInfo, key: &str, epoch: u64) -> Result<Option<Head>> {
+        // The new owner may have a pinned version that the origin no longer has.
+        if bucket.policy().has_origin() && self.store.head(bucket.bucket_id(), key)?.is_none() {
+            self.cluster.check_client_epoch(epoch)?;
+        }
         let head = self.head(bucket, key).await?;
         // An ordered head's miss has passed the fence.
         if head.is_none() && !bucket.policy().is_ordered() {

@@ -25,6 +25,11 @@ impl Node {
 
     /// Makes sure that this node has a chunk. Returns whether it lacked it, or `None` if nobody has it. Runs on a worker.
     pub async fn hold(self: &Arc<Self>, bucket: &BucketInfo, chunk: ChunkId<'_>, pin: bool) -> Result<Option<bool>> {
+        // Otherwise a replica that takes over would have to ask the origin about what it holds.
+        let trusts_heads = bucket.policy().has_origin() && bucket.policy().trusts_head(0);
+        if chunk.index == 0 && trusts_heads && self.store.head(chunk.bucket, chunk.key)?.is_none() {
+            self.check_head(bucket, chunk.key).await?;
+        }
         let mut lacked = false;
         for _ in 0..PIN_TRIES {
             if !self.store.has_chunk(chunk) {

@@ -51,15 +51,15 @@ fn the_first_call_after_a_join_has_the_right_answer() {
             join_all(keys().iter().map(|key| Content::new(1, KIB).put(&bucket, key))).await;
         }
         keys().iter().for_each(|key| web.put(key, Content::new(1, KIB).bytes()));
-        for name in ["evicted", "unpinned"] {
+        for name in ["evicted", "unpinned", "pinned"] {
             let bucket = create_bucket_with(&client, BucketInfo { immutable: true, ..web.settings(name) }).await;
             assert!(join_all(keys().iter().map(|key| bucket.pin(key))).await.iter().all(Result::is_ok));
         }
         LARGE.put(&create_bucket(&client, "mutable").await, "large").await;
         held_bytes(&cluster, None).await.0
     });
-    let [file, batch, lookup, listing, delete, evict, unpin] =
-        ["mutable", "immutable", "immutable", "immutable", "deleted", "evicted", "unpinned"]
+    let [file, batch, lookup, listing, delete, evict, unpin, pinned] =
+        ["mutable", "immutable", "immutable", "immutable", "deleted", "evicted", "unpinned", "pinned"]
             .map(|bucket| Sleeper::new(&cluster, bucket));
     let open = file.call(async |bucket| bucket.open("large").await.unwrap().unwrap());
 
@@ -74,6 +74,8 @@ fn the_first_call_after_a_join_has_the_right_answer() {
     expect("read", file.call(async |_| open.read(..).await.is_ok_and(|bytes| bytes == LARGE.bytes())));
     let hit = Ok(Some(Content::new(1, KIB).bytes()));
     expect("get", batch.call(async |bucket| bucket.get_many(&keys()).await.iter().all(|found| *found == hit)));
+    keys().iter().for_each(|key| web.put(key, Content::new(2, KIB).bytes()));
+    expect("pinned", pinned.call(async |bucket| bucket.get_many(&keys()).await.iter().all(|found| *found == hit)));
     expect("exists", lookup.call(async |bucket| bucket.exists_many(&keys()).await.iter().all(|it| *it == Ok(true))));
     let listed: Vec<_> = listing.call(async |bucket| bucket.list(ListOptions::default()).try_collect().await.unwrap());
     expect("list", listed.len() as u64 == KEYS);
@@ -84,4 +86,18 @@ fn the_first_call_after_a_join_has_the_right_answer() {
     assert_eq!(wrong, [""; 0]);
     let left = ["deleted", "evicted", "unpinned"].map(|bucket| admin.block_on(held_bytes(&cluster, Some(bucket))));
     assert_eq!(left, [(0, 0), (0, 0), (KEYS * KIB as u64, 0)]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_replica_serves_what_was_warmed_without_the_origin() {
+    let (mut cluster, web) = (quick_cluster(2, 2), Web::start());
+    let (settings, content) = (BucketInfo { immutable: true, ..web.settings("warmed") }, Content::new(1, KIB));
+    let bucket = create_bucket_with(&cluster.client(), settings).await;
+    for key in keys() {
+        web.put(&key, content.bytes());
+        bucket.warm(&key).await.unwrap();
+        web.put(&key, Content::new(2, KIB).bytes());
+    }
+    assert!(cluster.nodes[0].terminate().success());
+    join_all(keys().iter().map(|key| content.expect_at(&bucket, key))).await;
 }

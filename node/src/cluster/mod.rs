@@ -126,6 +126,11 @@ impl Cluster {
         check_client_map(epoch, gate.epoch(), gate.is_confirmed())
     }
 
+    /// [`Self::check_client_map`] for what a fenced node may still ask an origin.
+    pub fn check_client_epoch(&self, epoch: u64) -> Result<()> {
+        self.membership.as_deref().map_or(Ok(()), |it| check_client_map(epoch, it.gate.epoch(), true))
+    }
+
     /// Fails once this node has been cut off for so long that it could have missed any revocation.
     pub fn check_tokens_are_current(&self) -> Result<()> {
         let Some(Membership { gate, timing, .. }) = self.membership.as_deref() else { return Ok(()) };
