@@ -77,19 +77,27 @@ impl Client {
     pub async fn drain_node(&self, node: NodeId, force: bool, mut progress: impl FnMut(DrainProgress)) -> Result<()> {
         let request = &DrainRequest { id: node.to_string(), force };
         self.membership(|mut service| async move { service.drain(request.clone()).await }).await?;
-        let mut deadline = self.step_deadline();
+        let (mut deadline, mut has_begun) = (self.step_deadline(), false);
         loop {
             match self.drain_progress(node, deadline).await {
                 Ok(None) => return Ok(()),
                 Ok(Some(left)) => {
                     progress(left);
-                    deadline = self.step_deadline();
+                    (deadline, has_begun) = (self.step_deadline(), true);
+                }
+                Err(_) if has_begun && self.is_up(node).await => {
+                    return Err(Error::unavailable("the drain was cancelled, and the node is not draining any more"));
                 }
                 Err(error) if Instant::now() + 2 * DRAIN_POLL_PERIOD >= deadline => return Err(error),
                 Err(_) => {}
             }
             sleep(DRAIN_POLL_PERIOD).await;
         }
+    }
+
+    async fn is_up(&self, node: NodeId) -> bool {
+        let is_it = |member: &Member| member.id == node && member.state == MemberState::Up;
+        self.view(self.step_deadline()).await.is_ok_and(|view| view.map.members.iter().any(is_it))
     }
 
     /// `None` once the node is drained.

@@ -105,6 +105,10 @@ impl Catalog {
 
     pub fn change_bucket(&mut self, change: &BucketChange) -> Result<()> {
         let mut bucket = self.bucket_named(&change.name)?.clone();
+        if let Some(bytes @ 1..4096) = change.quota_bytes {
+            let message = format!("a quota of {bytes} bytes would evict everything; give a unit, as in {bytes}GiB");
+            return Err(Error::invalid(message));
+        }
         let set = |new: Option<u64>, old| new.or(old).filter(|&value| value != 0);
         bucket.quota_bytes = set(change.quota_bytes, bucket.quota_bytes);
         bucket.ttl_ms = set(change.ttl_ms, bucket.ttl_ms);

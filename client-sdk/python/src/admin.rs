@@ -185,7 +185,9 @@ impl Client {
 
     /// Changes how many nodes hold each object. `force` goes on even if that evicts, or the nodes are fewer.
     #[pyo3(signature = (replicas, *, force = false))]
-    fn set_replicas(&self, replicas: u8, force: bool) -> PyResult<Call> {
+    fn set_replicas(&self, replicas: i64, force: bool) -> PyResult<Call> {
+        // The node refuses 0, and names the range.
+        let replicas = u8::try_from(replicas).unwrap_or(0);
         self.call(move |client| async move { client.set_replicas(replicas, force).await.map(Plain) })
     }
 

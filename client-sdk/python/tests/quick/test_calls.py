@@ -198,6 +198,8 @@ def test_read_through_pins_and_changed_settings(node, client):
     assert fsspec.filesystem("headrace", **node.options).cat(bucket.name, recursive=True) == {
         f"{bucket.name}/shards/0": b"from the origin"
     }
+    with pytest.raises(headrace.InvalidError, match="give a unit"):
+        client.update_bucket(bucket.name, quota=100)
     changed = client.update_bucket(bucket.name, revalidate=0, keep_when_full=True)
     assert (changed["revalidate_ms"], changed["keep_when_full"], changed["quota_bytes"]) == (None, True, 100 * MIB)
 

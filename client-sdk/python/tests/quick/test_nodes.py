@@ -113,7 +113,7 @@ def test_replicas_are_raised_while_the_cluster_serves(tmp_path):
         with pytest.raises(headrace.FullError, match="add a node"):
             client.set_replicas(2)
         with pytest.raises(headrace.InvalidError, match="1 to 3"):
-            client.set_replicas(0)
+            client.set_replicas(-1)
         with running_node("256MiB", "--etcd", url):
             wait_until(lambda: list(states(client).values()) == ["up", "up"])
             client.set_replicas(2)

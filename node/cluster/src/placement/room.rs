@@ -42,9 +42,9 @@ pub fn check_replicas(map: &Map, replicas: u8, stored: &[Stored]) -> Result<()> 
     };
     let problem = if replicas <= map.replicas {
         None
-    } else if map.members.iter().any(|member| member.state == MemberState::Absent) {
+    } else if let Some(absent) = map.members.iter().find(|member| member.state == MemberState::Absent) {
         // It may hold a stand-in's only copy, which readers would then expect to have a second.
-        Some("a node is absent; start it, or forget it".into())
+        Some(format!("node {:?} is absent; start it, or forget it", absent.name))
     } else {
         stored.iter().find_map(over_quota).or_else(|| lack_of_room(map, &takers(map, None), replicas, stored))
     };
