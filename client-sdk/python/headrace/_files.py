@@ -157,6 +157,7 @@ class Writer(io.BufferedIOBase):
     """A new object of any size, which `close` stores atomically. An exception before that abandons it."""
 
     _native: _native.Writer | None = None
+    _is_dropped = False
 
     def __init__(self, bucket: BaseBucket, key: str, mode: str, ttl: Time | None) -> None:
         self.name, self.mode = key, mode
@@ -174,6 +175,9 @@ class Writer(io.BufferedIOBase):
         return self._position
 
     def write(self, data: Any, /) -> int:
+        # A dropped wrapper still flushes, and nobody could catch an error.
+        if self._is_dropped:
+            return memoryview(data).nbytes
         if self._native is None or self.closed:
             raise ValueError("write to closed file")
         length = self._native.write(data).wait()
@@ -204,8 +208,13 @@ class Writer(io.BufferedIOBase):
 
     def __del__(self) -> None:
         # Closing here, as other files do, could store half an object.
+        self._dealloc_warn()
+
+    def _dealloc_warn(self, _wrapper: object = None) -> None:
+        """The wrappers of `io` call this before they close their file because they were dropped."""
         if self._native is not None and self._process == os.getpid():
-            warnings.warn(f"{self.name!r} was not stored, because its file was never closed", RuntimeWarning, 2)
+            self._native, self._is_dropped = None, True
+            warnings.warn(f"{self.name!r} was not stored, because its file was never closed", RuntimeWarning, 3)
 
     def _end_writing(self) -> None:
         """Wrappers such as `TextIOWrapper` and `fsspec.open` close their file even if their block has failed."""
@@ -216,7 +225,7 @@ class Writer(io.BufferedIOBase):
             return
         self._native = None
         message = f"{self.name!r} was not stored, because its file was closed during {type(failure).__name__}"
-        # Raising would keep `fsspec.open_files` from closing its other files, which are stored when dropped.
+        # Raising would keep `fsspec.open_files` from closing its other files.
         is_wrapped = any(frame.f_code.co_name in ("__exit__", "__del__") for frame, _ in traceback.walk_stack(None))
         # Nobody sees a note on `SystemExit`, `GeneratorExit` or `CancelledError`.
         if is_wrapped or not isinstance(failure, Exception | KeyboardInterrupt):

@@ -9,16 +9,6 @@ from typing import Any
 from ._files import Writer
 
 
-class AutoWriter(Writer):
-    """A file that is stored when it is dropped, as fsspec's own are."""
-
-    def __del__(self) -> None:
-        # A wrapper that could not be made, as with an unknown encoding, drops its file unwritten.
-        if self._process == os.getpid() and self.tell():
-            self.close()
-        super().__del__()
-
-
 class TransactionWriter(Writer):
     """A file that fsspec commits or discards when its transaction ends."""
 
@@ -56,3 +46,9 @@ class Compressor(io.BufferedIOBase):
             self._file.discard()
             raise
         self._file.close()
+
+    def _dealloc_warn(self, _wrapper: object = None) -> None:
+        self._file._dealloc_warn()
+
+    def __del__(self) -> None:
+        self._dealloc_warn()

@@ -11,7 +11,7 @@ import shutil
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -35,7 +35,8 @@ from . import (
     Writer,
 )
 from ._errors import per_key
-from ._fsspec_files import AutoWriter, Compressor, TransactionWriter
+from ._fsspec_files import Compressor, TransactionWriter
+from ._fsspec_plans import Plan
 from ._handles import CLIENT_SETTINGS
 from ._native import CHUNK_BYTES, Call
 
@@ -61,26 +62,6 @@ class _Scratch(threading.local):
 
 
 _scratch = _Scratch()
-
-
-class _Plan:
-    """Runs fsspec's rules for which file is copied where, without copying."""
-
-    def __init__(self, system: HeadraceFileSystem) -> None:
-        self.expand_path, self.isdir, self._strip = system.expand_path, system.isdir, system._strip_protocol
-        self._pairs: list[tuple[str, str]] = []
-
-    def cp_file(self, source: str, target: str) -> None:
-        self._pairs.append((self._strip(source), self._strip(target)))
-
-    def get_file(self, source: str, target: str, **_: Any) -> None:
-        self._pairs.append((source, target))
-
-    def of(
-        self, rules: Callable[..., None], source: Any, target: Any, recursive: bool, maxdepth: int | None
-    ) -> list[tuple[str, str]]:
-        rules(self, source, target, recursive, maxdepth=maxdepth)
-        return self._pairs
 
 
 class HeadraceFileSystem(AbstractFileSystem):
@@ -109,9 +90,9 @@ class HeadraceFileSystem(AbstractFileSystem):
         return cls._strip_protocol([path])[0]
 
     def info(self, path: str, **_: Any) -> Info:
-        path = self._strip_protocol(path)
+        is_folder, path = _names_a_folder(path), self._strip_protocol(path)
         bucket, key = self._split(path)
-        if key and (head := bucket.stat(key)):
+        if key and not is_folder and (head := bucket.stat(key)):
             return _describe(path, head)
         if not path or (_is_folder(bucket, key) if key else bucket.info()):
             return _describe(path, None)
@@ -153,6 +134,21 @@ class HeadraceFileSystem(AbstractFileSystem):
                 found[name] = _describe(name, None)
         names = sorted(name for name, info in found.items() if withdirs or info["type"] == "file")
         return {name: found[name] for name in names} if detail else names
+
+    def expand_path(self, path: Any, recursive: bool = False, maxdepth: int | None = None, **options: Any) -> list[str]:
+        """A key or folder of exactly that name wins over a pattern, and a folder's slash leaves out the key before it."""
+        found: set[str] = set()
+        is_literal = options.pop("assume_literal", False)
+        for each in [path] if isinstance(path, str | os.PathLike) else path:
+            with contextlib.suppress(FileNotFoundError):
+                is_name = is_literal or self._is_name(each)
+                paths = set(super().expand_path([each], recursive, maxdepth, assume_literal=is_name, **options))
+                if _names_a_folder(each) and self.isfile(root := self._strip_protocol(each)):
+                    paths.discard(root)
+                found |= paths
+        if not found:
+            raise _not_found(str(path))
+        return sorted(found)
 
     def cat_file(self, path: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
         bucket, key = self._split(path)
@@ -231,7 +227,7 @@ class HeadraceFileSystem(AbstractFileSystem):
         maxdepth: int | None = None,
         **options: Any,
     ) -> None:
-        pairs = _Plan(self).of(AbstractFileSystem.get, rpath, lpath, recursive, maxdepth)
+        pairs = Plan(self, recursive, maxdepth).of_get(rpath, lpath)
         if isinstance(lpath, str):
             folder = make_path_posix(lpath).rstrip("/")
             for source, target in pairs:
@@ -269,7 +265,7 @@ class HeadraceFileSystem(AbstractFileSystem):
     ) -> None:
         """Like fsspec's, this may pass over a source that has gone, but never over a missing bucket."""
         skips_misses = recursive if on_error is None else on_error != "raise"
-        for source, target in _Plan(self).of(AbstractFileSystem.copy, path1, path2, recursive, maxdepth):
+        for source, target in Plan(self, recursive, maxdepth).of_copy(path1, path2):
             try:
                 self.cp_file(source, target)
             except FileNotFoundError as error:
@@ -282,7 +278,7 @@ class HeadraceFileSystem(AbstractFileSystem):
             return
         if not recursive and isinstance(path1, str) and self.isdir(path1):
             raise self._not_a_file(path1)
-        pairs = _Plan(self).of(AbstractFileSystem.copy, path1, path2, recursive, maxdepth)
+        pairs = Plan(self, recursive, maxdepth).of_copy(path1, path2)
         targets = {target for source, target in pairs if source != target}
         if clash := list(filter(self.isfile, targets.intersection(source for source, _ in pairs))):
             raise InvalidError(f"this move would overwrite {min(clash)!r}, which it also moves")
@@ -297,7 +293,9 @@ class HeadraceFileSystem(AbstractFileSystem):
         modes = {bucket.name: "xb" if bucket.info()["immutable"] else "wb" for bucket in self._by_bucket(sources_of)}
         for source, target in moved:
             self._copy(source, target, modes[target.partition("/")[0]], autocommit=True)
-        self._delete([source for source, _ in moved])
+        folders = self._delete([source for source, _ in moved])
+        if recursive and maxdepth is None:
+            self._delete_markers(folders)
 
     def rm_file(self, path: str) -> None:
         if self._delete([self._strip_protocol(path)]):
@@ -308,6 +306,8 @@ class HeadraceFileSystem(AbstractFileSystem):
         absent = self._delete(self.expand_path(path, recursive=recursive, maxdepth=maxdepth))
         if absent == [self._strip_protocol(path)] and not recursive:
             raise self._not_a_file(path)
+        if recursive and maxdepth is None:
+            self._delete_markers(absent)
 
     def mkdir(self, path: str, create_parents: bool = True, **_: Any) -> None:
         """Makes a bucket if the path names one. Folders need no making."""
@@ -347,7 +347,7 @@ class HeadraceFileSystem(AbstractFileSystem):
         if mode not in ("rb", "wb", "xb"):
             raise InvalidError(f"objects are written whole, so the mode must be r, w or x, not {mode!r}")
         if key and mode != "rb":
-            return (AutoWriter if autocommit else TransactionWriter)(bucket, key, mode, options.get("ttl"))
+            return (Writer if autocommit else TransactionWriter)(bucket, key, mode, options.get("ttl"))
         if key and (head := bucket.stat(key)):
             return Reader(bucket, key, head)
         raise self._not_a_file(path)
@@ -402,6 +402,14 @@ class HeadraceFileSystem(AbstractFileSystem):
             absent += [path for path, existed in zip(keys.values(), deleted, strict=True) if not existed]
         return absent
 
+    def _delete_markers(self, folders: list[str]) -> None:
+        self._delete([f"{folder}/" for folder in folders if "/" in folder])
+
+    def _is_name(self, path: Any) -> bool:
+        """As opposed to a pattern."""
+        stripped = self._strip_protocol(path)
+        return not has_magic(stripped) or (not has_magic(stripped.partition("/")[0]) and self.exists(path))
+
     def _read_ranges(self, ranges: list[tuple[str, slice]]) -> list[Any]:
         """Looks up the sizes, and then reads each range straight into its `bytes`."""
         objects: dict[str, tuple[Bucket, str, Any]] = {}
@@ -424,6 +432,10 @@ class HeadraceFileSystem(AbstractFileSystem):
             outcomes = iter(Call.together(calls).wait() if calls else [])
             results += [next(outcomes) if isinstance(each, Call) else each for each in reads]
         return results
+
+
+def _names_a_folder(path: Any) -> bool:
+    return str(os.fspath(path)).endswith("/")
 
 
 def _is_folder(bucket: Bucket, key: str) -> bool:

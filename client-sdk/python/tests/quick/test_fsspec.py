@@ -170,9 +170,12 @@ def test_a_failed_open_stores_nothing(fs, bucket, options):
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])
-def test_a_written_file_is_stored_when_dropped(fs, bucket, compression):
-    fs.open(f"{bucket.name}/key", "wb", compression=compression).write(b"data")
-    assert fs.open(f"{bucket.name}/key", compression=compression).read() == b"data"
+@pytest.mark.parametrize(("mode", "half"), [("wb", b"half"), ("w", "half")])
+def test_a_file_that_is_never_closed_stores_nothing(fs, bucket, mode, half, compression):
+    bucket.put("key", b"whole")
+    with pytest.warns(RuntimeWarning, match="never closed"):
+        fs.open(f"{bucket.name}/key", mode, compression=compression).write(half)
+    assert bucket.get("key") == b"whole"
 
 
 @pytest.mark.parametrize(("mode", "data"), [("xb", b"data"), ("x", "data")])
@@ -246,3 +249,44 @@ def test_a_get_stays_in_its_folder(fs, bucket, tmp_path, monkeypatch):
     (tmp_path / "a").mkdir()
     fs.get(f"{bucket.name}/plain", str(tmp_path / "a/../b"), recursive=True)
     assert (tmp_path / "b/file").read_bytes() == b"data"
+
+
+def keys_of(bucket):
+    return [entry.name for entry in bucket.list()]
+
+
+def test_an_exact_name_wins_over_a_pattern(fs, bucket, tmp_path):
+    bucket.put_many({"img[7].png": b"exact", "img7.png": b"match", "d[1]/a": b"exact", "d1/a": b"match"})
+    exact = f"{bucket.name}/img[7].png"
+    assert (fs.cat(exact), fs.cat([exact])) == (b"exact", {exact: b"exact"})
+    fs.get(exact, str(tmp_path / "out"))
+    fs.copy(exact, f"{bucket.name}/copy")
+    fs.mv(f"{bucket.name}/d[1]", f"{bucket.name}/moved", recursive=True)
+    assert [(tmp_path / "out").read_bytes(), *bucket.get_many(["copy", "moved/a"])] == [b"exact"] * 3
+    fs.rm(exact)
+    assert keys_of(bucket) == ["copy", "d1/a", "img7.png", "moved/a"]
+    assert fs.cat(f"{bucket.name}/img[0-9].png") == {f"{bucket.name}/img7.png": b"match"}
+
+
+def test_a_slash_names_the_folder_and_not_the_key_before_it(fs, bucket):
+    bucket.put_many({"run": b"key", "run/log": b"log"})
+    assert (fs.isdir(f"{bucket.name}/run/"), fs.isdir(f"{bucket.name}/run")) == (True, False)
+    fs.copy(f"{bucket.name}/run/", f"{bucket.name}/copy", recursive=True)
+    fs.rm(f"{bucket.name}/run/", recursive=True)
+    with pytest.raises(FileNotFoundError):
+        fs.rm(f"{bucket.name}/run/", recursive=True)
+    assert keys_of(bucket) == ["copy/log", "run"]
+
+
+def test_a_folder_goes_with_its_markers(fs, bucket):
+    bucket.put_many({f"{top}/{name}": b"" for top in "ab" for name in ["", "empty/", "full/", "full/x"]})
+    fs.rm(f"{bucket.name}/a", recursive=True)
+    fs.mv(f"{bucket.name}/b", f"{bucket.name}/c", recursive=True)
+    assert keys_of(bucket) == ["c/full/x"]
+
+
+def test_a_folder_with_one_file_in_reach_stays_a_folder(fs, bucket, tmp_path):
+    bucket.put_many({"a/top": b"top", "a/deep/x": b"x"})
+    fs.copy(f"{bucket.name}/a", f"{bucket.name}/c", recursive=True, maxdepth=1)
+    fs.get(f"{bucket.name}/a", str(tmp_path / "c"), recursive=True, maxdepth=1)
+    assert (keys_of(bucket), (tmp_path / "c/top").read_bytes()) == (["a/deep/x", "a/top", "c/top"], b"top")
