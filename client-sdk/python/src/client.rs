@@ -26,6 +26,8 @@ use crate::{
 #[pyclass(module = "headrace._native", frozen)]
 pub struct Client {
     config: Config,
+    /// Libraries write pickles to disk, so a token from the environment stays out of them.
+    is_token_given: bool,
     /// `None` once closed. Only locked with the GIL, so never while another thread forks.
     open: Mutex<Option<Open>>,
 }
@@ -47,11 +49,14 @@ impl Client {
         engine.ok_or_else(|| exception("Closed", "the client is closed; make a new one"))?.map_err(raise)
     }
 
-    fn with_config(config: Config) -> PyResult<Self> {
+    /// `token` is the one that the caller gave, if any.
+    fn with_config(mut config: Config, token: Option<String>) -> PyResult<Self> {
+        let is_token_given = token.is_some();
+        config.token = if is_token_given { token } else { Config::from_env().map_err(raise)?.token };
         let engine = ProcessLocal::new(Arc::new(Engine::new(config).map_err(raise)?));
         // Other processes get the settings as the SDK has resolved them.
         let config = engine.inherited().client.config().clone();
-        Ok(Self { config, open: Mutex::new(Some(Open { engine, registered: HashMap::new() })) })
+        Ok(Self { config, is_token_given, open: Mutex::new(Some(Open { engine, registered: HashMap::new() })) })
     }
 
     /// No Python code may run under this lock, and releasing memory can run some.
@@ -76,23 +81,26 @@ impl Client {
     ) -> PyResult<Self> {
         let mut config = Config::from_env().map_err(raise)?;
         config.endpoint = endpoint.unwrap_or(config.endpoint);
-        config.token = token.or(config.token);
         config.transport = transport.map_or(Ok(config.transport), |name| name.parse()).map_err(raise)?;
         config.timeout = timeout.map_or(config.timeout, |timeout| timeout.0);
         config.flows = flows.unwrap_or(config.flows);
         config.zone = zone.or(config.zone);
         config.tls_ca = tls_ca.or(config.tls_ca);
         config.tls_name = tls_name.or(config.tls_name);
-        Self::with_config(config)
+        Self::with_config(config, token)
     }
 
     #[classmethod]
     fn unpickle(_class: &Bound<'_, PyType>, state: &str) -> PyResult<Self> {
-        Self::with_config(from_json(state)?)
+        let mut config: Config = from_json(state)?;
+        let token = config.token.take();
+        Self::with_config(config, token)
     }
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, (String,))> {
-        Ok((py.get_type::<Self>().getattr("unpickle")?, (to_json(&self.config),)))
+        let mut config = self.config.clone();
+        config.token.take_if(|_| !self.is_token_given);
+        Ok((py.get_type::<Self>().getattr("unpickle")?, (to_json(&config),)))
     }
 
     #[getter]

@@ -57,3 +57,14 @@ def test_a_relative_ca_path_outlasts_a_change_of_folder(secured, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     for each in (client, pickle.loads(pickle.dumps(client)), pickle.loads(pickle.dumps(fs)).client):
         each.list_buckets()
+
+
+def test_only_a_token_that_was_passed_travels_in_a_pickle(node, monkeypatch):
+    options = {name: value for name, value in node.options.items() if name != "token"}
+    monkeypatch.setenv("HEADRACE_TOKEN", TOKEN)
+    inherited = pickle.dumps(pickle.loads(pickle.dumps(headrace.Client(**options))))
+    assert TOKEN.encode() not in inherited
+    pickle.loads(inherited).list_buckets()
+    passed = pickle.dumps(headrace.Client(**options, token=TOKEN))
+    monkeypatch.delenv("HEADRACE_TOKEN")
+    pickle.loads(passed).list_buckets()
