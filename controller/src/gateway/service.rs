@@ -30,6 +30,7 @@ struct Wanted {
     if_unmodified_since: Option<Timestamp>,
     range: Option<Range>,
     part_number: Option<i32>,
+    version_id: Option<String>,
 }
 
 /// The two inputs have the same fields, but no common type.
@@ -42,6 +43,7 @@ macro_rules! wanted {
             if_unmodified_since: $input.if_unmodified_since,
             range: $input.range,
             part_number: $input.part_number,
+            version_id: $input.version_id,
         }
     };
 }
@@ -64,6 +66,10 @@ macro_rules! described {
 impl Wanted {
     /// The bytes to send, by the order of conditions in RFC 9110.
     fn of(&self, head: &Head) -> S3Result<ops::Range<u64>> {
+        // That is the id of the only version in an S3 bucket without versions.
+        if self.version_id.as_deref().is_some_and(|id| id != "null") {
+            return Err(s3_error!(InvalidArgument, "Headrace keeps no earlier versions; leave versionId out"));
+        }
         let (tag, modified) = (e_tag(head), modified(head));
         let holds = match &self.if_match {
             Some(condition) => condition.as_etag().is_none_or(|wanted| wanted.strong_cmp(&tag)),

@@ -206,3 +206,11 @@ def test_as_a_containers_first_process_it_exits_on_sigterm(node):
         connect(f"http://{outer.address}", keys_of(node)).list_buckets()
         os.kill(int(Path(f"/proc/{outer.pid}/task/{outer.pid}/children").read_text()), signal.SIGTERM)
         assert outer.wait(60) == 128 + signal.SIGTERM
+
+
+def test_no_other_version_is_passed_off_as_the_one_asked_for(s3, bucket):
+    bucket.put("key", b"current")
+    assert s3.get_object(Bucket=bucket.name, Key="key", VersionId="null")["Body"].read() == b"current"
+    for call in s3.get_object, s3.head_object:
+        with pytest.raises(s3.exceptions.ClientError, match=r"400|InvalidArgument"):
+            call(Bucket=bucket.name, Key="key", VersionId="earlier")
