@@ -96,7 +96,7 @@ def test_listing_pages_and_rolls_up(either):
     assert [(name, head and head.size) for name, head in either.list(delimiter="/")][:2] == [("a", 2), ("b/", None)]
 
 
-@pytest.mark.parametrize("ttl", [3600, 3600.0, "1h", "60M", datetime.timedelta(hours=1)])
+@pytest.mark.parametrize("ttl", [3600, 3600.0, "1h", "60MIN", datetime.timedelta(hours=1)])
 def test_times_are_read_as_people_write_them(bucket, ttl):
     bucket.put("key", b"", ttl=ttl)
     head = bucket.stat("key")
