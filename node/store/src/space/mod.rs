@@ -236,7 +236,13 @@ impl Space {
                     Some(first) if helpers.all(|space| space.is_held_up_for(REFUSED_AFTER)) => {
                         return Err(first.drive.too_slow());
                     }
-                    first => first.is_some(),
+                    Some(_) => true,
+                    // Live bytes fall without this lock, so the quota may have room by now.
+                    None if lack == Lack::Quota && state.can_have_quota(request, unix_ms()) => {
+                        self.room.notify_waiters();
+                        true
+                    }
+                    None => false,
                 }
             }
         };

@@ -152,7 +152,10 @@ impl DriveSpace {
             let offset = if continues { segment.len() } else { segment.len().next_multiple_of(PAGE_BYTES) };
             let (units, total_units) = (segment.unit_count(), self.units_for(offset + request.bytes));
             let part_units = self.drive.layout.units().len() / self.logs.len();
-            if total_units <= units || units < (part_units / SEGMENTS_PER_BUCKET).clamp(2, SEGMENT_UNITS) {
+            // A small segment grows on, to at most twice its size, while it would end with much of its last unit empty.
+            let is_ragged = 16 * (units * self.drive.unit_bytes()).saturating_sub(offset) > offset;
+            let most_units = (part_units / SEGMENTS_PER_BUCKET).max(2) << usize::from(is_ragged);
+            if total_units <= units || units < most_units.min(SEGMENT_UNITS) {
                 return Fit { offset: Some(offset), new_units: total_units - units, total_units };
             }
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use headrace_proto::BucketId;
 
 use super::quota::BucketSpace;
-use super::state::{DriveSpace, HEADROOM_UNITS, Lack, Log, SEGMENT_UNITS, State};
+use super::state::{DriveSpace, HEADROOM_UNITS, Lack, Log, Request, SEGMENT_UNITS, State};
 use crate::segment::{Segment, Stream};
 use crate::{DriveState, WhenFull};
 
@@ -68,6 +68,16 @@ impl State {
             Lack::Room => space.is_serving() && (space.reclaiming.is_some() || self.victim(space, now_ms).is_some()),
             Lack::Drive => false,
         })
+    }
+
+    /// Whether the request fits its quota, or its bucket has something to evict for it.
+    pub fn can_have_quota(&self, request: &Request, now_ms: u64) -> bool {
+        let bucket = &self.buckets[&request.bucket];
+        let logs = self.serving_drives().filter_map(|space| Some((space, space.logs.get(&request.bucket)?)));
+        let segments = logs.flat_map(|(space, log)| log.segments.iter().filter(|segment| space.may_free(segment)));
+        let evicts = bucket.when_full == WhenFull::Evict && bucket.wanted.is_some();
+        bucket.has_quota_for(request.bytes, now_ms)
+            || (evicts && self.first_to_evict(segments, bucket, now_ms).is_some())
     }
 
     fn is_short_of_room(&self, space: &DriveSpace) -> bool {
