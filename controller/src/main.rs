@@ -49,6 +49,8 @@ enum Outcome {
 }
 
 fn main() -> ExitCode {
+    // The allocator has switched them off for the whole process, and the memory for transfers needs them.
+    let _ = rustix::thread::disable_transparent_huge_pages(false);
     let cli = Cli::parse();
     let output = Output { json: cli.json, quiet: cli.quiet };
     let outcome = run(cli, output).unwrap_or_else(|error| {

@@ -37,6 +37,8 @@ const CONTROL_THREADS: usize = 4;
 const BLOCKED_THREADS_PATIENCE: Duration = Duration::from_secs(5);
 
 fn main() -> ExitCode {
+    // The allocator has switched them off for the whole process, and the memory for transfers needs them.
+    let _ = rustix::thread::disable_transparent_huge_pages(false);
     enable_memory_locking();
     let settings = Settings::parse();
     let log_format = settings.log_format;
