@@ -9,13 +9,12 @@ from typing import Self
 from .. import Client, Head
 from .._errors import GoneError, InvalidError, NoSuchKeyError
 from .._kv import digest
+from .._safetensors import LENGTH_BYTES, MAX_HEADER_BYTES
 
 SCHEME = "headrace://"
 MAX_FILES = 10_000
 # The largest tokenizers have about 40 MB.
 MAX_COPIED_BYTES = 256 << 20
-# The format's own limit.
-MAX_HEADER_BYTES = 100_000_000
 OTHER_WEIGHTS = (".bin", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".pt", ".pth", ".tflite")
 
 
@@ -114,8 +113,8 @@ class StoredModel:
         # vLLM itself reads the small weights in subfolders, such as the last layers of an embedding model.
         if not name.endswith(".safetensors") or ("/" in name and head.size <= MAX_COPIED_BYTES):
             return head.size
-        length = int.from_bytes(self.bucket.read(self.prefix + name, head, 0, 8), "little")
-        if length > min(head.size - 8, MAX_HEADER_BYTES):
+        length = int.from_bytes(self.bucket.read(self.prefix + name, head, 0, LENGTH_BYTES), "little")
+        if length > min(head.size - LENGTH_BYTES, MAX_HEADER_BYTES):
             cause = f"its header would have {length:,} of its {head.size:,} bytes"
             raise InvalidError(f"{name} of {self.url} is not a safetensors file: {cause}; store it again")
-        return 8 + length
+        return LENGTH_BYTES + length
